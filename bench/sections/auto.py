@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Iterator
+from statistics import median
 
-from harness import WORKLOADS, Options, Ratio, Table, abreast_run, best_of, python
-
-MODELS = ["tiny_mlp", "lenet", "alexnet", "googlenet", "crnn", "transformer"]
+from harness import Options, Ratio, Table, abreast_run, python
+from turns import STEPS_A_TURN, speedup, take_turns
 
 
 def measure(options: Options) -> Iterator[Table]:
-    table = Table(["Step, ms", "-n auto", "plain, all cores", "against plain"])
-    cores, script = len(os.sched_getaffinity(0)), WORKLOADS / "step.py"
+    sides = {
+        "-n auto": (abreast_run("auto"), "abreast"),
+        "plain, all cores": (python(len(os.sched_getaffinity(0))), "plain"),
+    }
+    table = Table(["Step, ms", *sides, "against plain"])
     # The worker count is chosen once a run, so each model has runs of its own.
-    for model in options.only or MODELS:
-        rest = [str(options.seconds), model]
-        sides = {
-            f"{model}, -n auto": [*abreast_run("auto"), script, "abreast", *rest],
-            f"{model}, plain": [*python(cores), script, "plain", *rest],
-        }
-        ours, plain = (times[model] for times in best_of(options.repeats, sides).values())
-        table.add(model, ours, plain, Ratio(plain / ours, 0.95))
+    for model in options.only or STEPS_A_TURN:
+        ours, plain = take_turns(sides, [model], options)[model].values()
+        table.add(model, median(ours), median(plain), Ratio(speedup(ours, plain), 0.95))
     yield table
