@@ -209,6 +209,7 @@ def _replay(last: Iterable[_History], kept: Iterable[int], chunk: int) -> Cells:
     last_use.update(dict.fromkeys(kept, None))  # type: ignore[arg-type]
 
     cells: Cells = {}
+    failed = None
     before = state.chunk, state.in_call, len(state.shares)
     state.chunk, state.in_call = chunk, True
     try:
@@ -217,10 +218,26 @@ def _replay(last: Iterable[_History], kept: Iterable[int], chunk: int) -> Cells:
                 node.run(cells)
                 for number in [n for n in cells if last_use.get(n, node) is node]:
                     del cells[number]
+    except Exception:
+        failed = node
+        raise
     finally:
         state.chunk, state.in_call = before[:2]
         del state.shares[before[2] :]
+        if failed:
+            _give_up_from(failed)
     return cells
+
+
+def _give_up_from(failed: _History) -> None:
+    """An error's traceback holds the shares that led to it, and they must not raise it again in a
+    later call. So from here on they are completed only if they are read."""
+
+    def is_spoilt(share: Share | None) -> bool:
+        history = share.cell.history if share is not None else None
+        return isinstance(history, Node) and history.serial >= failed.serial
+
+    state.shares[:] = [pointer for pointer in state.shares if not is_spoilt(pointer())]
 
 
 def store(cells: Iterable[Cell]) -> None:

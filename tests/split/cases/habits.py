@@ -263,7 +263,7 @@ def case_large_results_stay_split_and_behave_whole(wrap):
 def case_error_in_one_workers_rows(wrap):
     model = nn.Sequential(nn.Dropout(0.0), nn.Embedding(9, 4), nn.Dropout(0.3))
     model = wrap.model(model.double())
-    with pytest.raises(IndexError, match="index out of range"):
+    with pytest.raises(IndexError, match="index out of range") as _still_held:
         model(torch.tensor([1, 2, 3, 4, 5, 99]))
     if wrap.in_chunks:
         torch.manual_seed(1)  # A later chunk's error comes after the dropout has drawn.
