@@ -16,8 +16,9 @@ use crate::segment::{CHUNK_BYTES, Label, Segment, Slot};
 use crate::step::Step;
 use crate::{Attempt, Error};
 
-/// A few times what it costs to sleep and be woken.
-const SPIN: Duration = Duration::from_micros(250);
+/// Workers that do equal work come this close together. One that sleeps wakes late and with cold
+/// caches, and so makes the others wait at the next meeting.
+const SPIN: Duration = Duration::from_millis(4);
 /// How often a sleeping worker looks for dead peers.
 const PATROL: Duration = Duration::from_millis(100);
 

@@ -31,7 +31,14 @@ _CACHES = ("/__pycache__/", "/.cache/", "/.locks/", "/.triton/", "/torchinductor
 def watch() -> None:
     if rank() == machine().ranks[0]:
         _Listener()
-    sys.addaudithook(_Reporter().audit)
+    reporter = _Reporter()
+
+    # Python calls it for each `id()` too. A function costs it far less than a method does.
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            reporter.opens(*args)
+
+    sys.addaudithook(audit)
 
 
 class _Reporter:
@@ -39,10 +46,7 @@ class _Reporter:
         self.reported: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         self.lead_starts_by = time.monotonic() + _LEAD_START_SECONDS
 
-    def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event != "open":
-            return
-        file, _, flags = args
+    def opens(self, file: Any, _mode: object, flags: int) -> None:
         writes = flags & (os.O_WRONLY | os.O_RDWR) and not flags & _NEW_FILE
         if writes and not isinstance(file, int) and not is_alone():
             # An error here would become an error of the script's `open`.
