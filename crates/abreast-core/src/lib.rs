@@ -1,8 +1,8 @@
 //! The decisions of abreast, free of I/O.
 
-pub mod units;
-
 pub mod compare;
+pub mod fingerprint;
 pub mod planner;
 pub mod shares;
 pub mod tracker;
+pub mod units;

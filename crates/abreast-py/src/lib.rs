@@ -12,6 +12,12 @@ mod cluster;
 #[cfg(target_os = "linux")]
 mod comm;
 #[cfg(target_os = "linux")]
+mod fingerprint;
+#[cfg(target_os = "linux")]
+mod memory;
+#[cfg(target_os = "linux")]
+mod norm;
+#[cfg(target_os = "linux")]
 mod planner;
 #[cfg(target_os = "linux")]
 mod record;
@@ -33,6 +39,8 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("cli", cli::register),
     ("cluster", cluster::register),
     ("comm", comm::register),
+    ("fingerprint", fingerprint::register),
+    ("norm", norm::register),
     ("planner", planner::register),
     ("record", record::register),
     ("store", store::register),

@@ -1,7 +1,7 @@
 //! How a tensor's memory crosses from Python: as an address, a length in bytes and a [`Dtype`].
 //!
 //! The Python caller vouches that the memory is a contiguous host tensor's, and keeps that tensor
-//! alive and to itself until the collective is over. All else is checked here.
+//! alive and to itself until the call, or the sum that it starts, is over. All else is checked here.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -54,7 +54,7 @@ macro_rules! with_element {
         }
     };
 }
-pub(super) use with_element;
+pub(crate) use with_element;
 
 /// Memory that Python has lent.
 #[derive(Clone)]

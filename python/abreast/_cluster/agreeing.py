@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from abreast._generators import set_states_of_process, states_of_process
 from abreast._report import note, script_line
+from abreast._tensors import is_dense
 from abreast._transport import connect
 
 
@@ -41,7 +42,6 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in (*model.named_parameters(), *model.named_buffers(), *attributes):
         if nn.parameter.is_lazy(tensor) or type(tensor) not in (Tensor, nn.Parameter):
             continue
-        is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-        if tensor.layout is torch.strided and not is_special:
+        if is_dense(tensor):
             # An expanded tensor can be written only where it has elements of its own.
             yield name, tensor[tuple(slice(None if step else 1) for step in tensor.stride())]

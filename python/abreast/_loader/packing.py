@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from abreast._native import comm
+from abreast._tensors import is_dense
 
 _WORTH_MAPPING_BYTES = 64 << 10
 # Each parcel holds a file descriptor until the others have mapped it.
@@ -156,8 +157,8 @@ def _is_raw_memory(value: Any) -> bool:
         raise CannotSend("it holds a tensor that is not in the host's memory")
     if value.requires_grad:
         raise CannotSend("it holds a tensor that requires a gradient")
-    special = value.is_nested or value.is_quantized or value.is_conj() or value.is_neg()
-    plain = type(value) is Tensor and value.layout == torch.strided and not vars(value)
+    special = value.is_conj() or value.is_neg()
+    plain = type(value) is Tensor and is_dense(value) and not vars(value)
     return plain and not special and value.numel() > 0 and value.data_ptr() % value.itemsize == 0
 
 

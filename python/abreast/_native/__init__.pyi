@@ -2,6 +2,8 @@ from . import check as check
 from . import cli as cli
 from . import cluster as cluster
 from . import comm as comm
+from . import fingerprint as fingerprint
+from . import norm as norm
 from . import planner as planner
 from . import record as record
 from . import store as store

@@ -5,10 +5,8 @@ result that is nobody's. Digests are compared at every call, the weights' at int
 differ the values are compared: rounding drift is healed from the lead, anything more is an error.
 """
 
-import ctypes
 import struct
 import time
-import zlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import NoReturn
@@ -17,17 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from abreast._errors import OutOfStep
+from abreast._native import fingerprint
 from abreast._place import workers
 from abreast._report import script_line
 from abreast._split import peers
 from abreast._split.operation import unobserved
 from abreast._split.state import state
 from abreast._split.witness import sample_of
+from abreast._tensors import is_dense, is_readable, span
 
 Named = Sequence[tuple[str, Tensor]]
 
-_READ_WHOLE_BYTES = 64 << 10
-_SAMPLES = 2048
+_VOTE = struct.Struct("qQQ?")
 _MOST_INPUTS = 16
 _SECONDS_BETWEEN_CHECKS = 2.0
 _MOST_TIME_ON_CHECKS = 0.005
@@ -57,21 +56,19 @@ class Agreement:
         # Reading a tensor on a GPU would wait for the device, so that is left to the intervals.
         on_host = [(name, tensor) for name, tensor in inputs if tensor.is_cpu]
         with unobserved():
-            shapes = zlib.crc32(repr([(*t.shape, t.itemsize) for _, t in inputs]).encode())
-            draws = zlib.crc32(torch.default_generator.get_state().numpy().data)
+            shapes = hash(tuple((t.shape, t.itemsize) for _, t in inputs))
+            draws = _digest([("", torch.default_generator.get_state())])
             is_due = self.calls.bit_count() == 1 or time.monotonic() > self.next_check
-            mine = struct.pack("III?", shapes, draws, _digest(on_host), is_due)
+            mine = _VOTE.pack(shapes, draws, _digest(on_host), is_due)
         answers = peers.exchange(mine, tag)
 
         if len({answer[:-1] for answer in answers}) > 1:
-            all_shapes, all_draws, _, _ = zip(
-                *(struct.unpack("III?", a) for a in answers), strict=True
-            )
+            all_shapes, all_draws, _, _ = zip(*map(_VOTE.unpack, answers), strict=True)
             if len(set(all_shapes)) > 1:
                 stop("the inputs", ", ".join(f"{name} is {list(t.shape)}" for name, t in inputs))
             _compare(on_host, heals=False)
             if len(set(all_draws)) > 1:
-                stop("torch's random generator", f"its state has digest {draws:08x}")
+                stop("torch's random generator", f"its state has digest {draws >> 32:08x}")
         state.is_checking = any(answer[-1] for answer in answers)
         if state.is_checking:
             self._check_state(model, [(name, t) for name, t in inputs if not t.is_cpu])
@@ -81,7 +78,7 @@ class Agreement:
         tensors = _state_of(model)
         for group, heals in ((on_device, False), (tensors, True)):
             with unobserved():
-                digest = _digest(group, thorough=True).to_bytes(4, "little")
+                digest = _digest(group, thorough=True).to_bytes(8, "little")
             if len(set(peers.exchange(digest, f"comparing {len(group)} tensors"))) > 1:
                 _compare(group, heals=heals)
         end = time.monotonic()
@@ -89,10 +86,7 @@ class Agreement:
 
 
 def _is_comparable(tensor: Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not is_special
-    )
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
 
 
 def _state_of(model: nn.Module) -> Named:
@@ -102,21 +96,19 @@ def _state_of(model: nn.Module) -> Named:
 
 def _digest(tensors: Named, thorough: bool = False) -> int:
     """Hashes small tensors whole; of large ones, a spread and, if `thorough`, their sum."""
-    pieces = []
-    for _, tensor in tensors:
-        if tensor.nbytes <= _READ_WHOLE_BYTES:
-            pieces.append(tensor)
-            continue
-        tensor = tensor.detach()
-        sample = sample_of(tensor, _SAMPLES)
-        pieces.append(sample)
-        if thorough and sample is not tensor and tensor.itemsize > 1:
-            pieces.append(tensor.sum())
     digest = 0
-    for piece in pieces:
-        if not (piece.is_cpu and piece.is_contiguous()) or piece.is_conj() or piece.is_neg():
-            piece = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece.detach())
-        digest = zlib.crc32(ctypes.string_at(piece.data_ptr(), piece.nbytes), digest)
+    for _, tensor in tensors:
+        pieces = [tensor]
+        if tensor.nbytes > fingerprint.READ_WHOLE_BYTES:
+            if not is_readable(tensor):
+                pieces = [sample_of(tensor.detach(), fingerprint.DIGEST_SAMPLES)]
+            if thorough and tensor.itemsize > 1:
+                pieces.append(tensor.detach().sum())
+        for piece in pieces:
+            if not is_readable(piece):
+                host = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+                piece = host.copy_(piece.detach())
+            digest = fingerprint.digest(span(piece), piece.itemsize, digest)
     return digest
 
 

@@ -17,6 +17,7 @@ from abreast._split.joining import pin, undo_cuts
 from abreast._split.layout import Layout, contiguous_strides, cut_spec, laid_out
 from abreast._split.share import Origin, Share, from_rows, from_term, hold
 from abreast._split.state import state
+from abreast._tensors import is_dense
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
@@ -94,11 +95,9 @@ class _Join(Function):
 
 
 def can_cut(tensor: Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
     is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
     is_transformed = torch._C._are_functorch_transforms_active() or _is_batched(tensor)
-    is_dense = tensor.layout is torch.strided and not (is_special or is_lazy or is_transformed)
-    return is_dense and tensor.numel() > 0
+    return is_dense(tensor) and not (is_lazy or is_transformed) and tensor.numel() > 0
 
 
 def recut(user: str, tensor: Tensor, layout: Layout) -> Tensor:

@@ -25,12 +25,13 @@ from abreast._split.operation import (
 )
 from abreast._split.share import Cell, Share, from_rows, from_term
 from abreast._split.splitting import SplitStep
-from abreast._split.state import in_backward, state
+from abreast._split.state import graph_task, in_backward, state
 
 aten = torch.ops.aten
 Handler = Callable[[Args, Kwargs], Any]
 
-_handlers: dict[OpOverload, Handler] = {}
+_handlers: dict[object, Handler] = {}
+"""By the function within an `OpOverload`, whose own hash is computed in Python."""
 # These alias their argument, though their schemas don't say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _IN_PLACE_VIEWS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_"}
@@ -44,9 +45,9 @@ _ACCUMULATING = {"detach", "clone", "copy_", "add", "add_"}
 def _dispatch(
     cls: type, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
-    handler = _handlers.get(func)
+    handler = _handlers.get(func._op)
     if handler is None:
-        handler = _handlers[func] = _handler_for(Operation(func))
+        handler = _handlers[func._op] = _handler_for(Operation(func))
     return handler(args, kwargs or {})
 
 
@@ -85,7 +86,7 @@ def _is_composite(func: OpOverload) -> bool:
 
 def _compute(op: Operation, args: Args, kwargs: Kwargs) -> Any:
     # Outside a call, a joined tensor is as good as a plain one: reading it must be no collective.
-    is_inside = state.in_call or in_backward()
+    is_inside = state.in_call or graph_task() != -1
     tensors: list[Tensor] = []
     key: list[Hashable] = [is_inside, state.weights, state.chunk]
     signature(args, tensors, key)
@@ -95,10 +96,10 @@ def _compute(op: Operation, args: Args, kwargs: Kwargs) -> Any:
     call = tuple(key)
     step = op.steps.get(call)
     if step is None:
-        is_foreign = FOREIGN in key
-        step = (
-            partial(run_whole, op, "unknown") if is_foreign else _plan(op, args, kwargs, is_inside)
-        )
+        if FOREIGN in key:
+            step = partial(run_whole, op, "unknown")
+        else:
+            step = _plan(op, tensors, args, kwargs, is_inside)
         op.remember(call, step)
     if meter.current and type(step) is SplitStep:
         step = partial(meter.current.operation, step)
@@ -110,7 +111,9 @@ def _joined_if_small(tensor: Tensor) -> Tensor:
     return tensor.joined() if type(tensor) is Share and not tensor.stays_lazy else tensor
 
 
-def _plan(op: Operation, args: Args, kwargs: Kwargs, is_inside: bool) -> Step:
+def _plan(
+    op: Operation, tensors: list[Tensor], args: Args, kwargs: Kwargs, is_inside: bool
+) -> Step:
     plan = op.plan(args, kwargs, uses_hints=is_inside)
     if op.name in _FACTORIES and plan.kind != "split":
         return lambda tensors, args, kwargs: _on_memory(op, args, kwargs)
@@ -122,7 +125,7 @@ def _plan(op: Operation, args: Args, kwargs: Kwargs, is_inside: bool) -> Step:
         return partial(_sum_first, op)
     if plan.joins:
         return partial(_join_first, op, plan.joins)
-    step = SplitStep(op, plan, args, is_inside)
+    step = SplitStep(op, plan, tensors, args, is_inside)
     if step.layout.chunks == 1:
         return step
     return partial(_in_chunks, step.layout.chunks, partial(_compute, op), step)

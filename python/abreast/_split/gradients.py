@@ -170,6 +170,8 @@ def _finish() -> None:
             leaf.grad = earlier
         elif grad.requires_grad:
             grad.cell.join()  # It keeps its place in the graph of `create_graph=True`.
+        elif grad.spec is grad.cell.spec and not grad.spec.layout:
+            leaf.grad = grad.cell.memory.detach()
         else:
             leaf.grad = (grad.gathered() if grad.spec.layout else grad.joined()).detach()
     escape.settle("the end of backward", spared=unfinished)

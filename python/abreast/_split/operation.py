@@ -18,6 +18,7 @@ Step = Callable[[list[Tensor], Args, Kwargs], Any]
 
 _MASKS = (torch.bool, torch.uint8)
 _PLAIN = (Tensor, torch.nn.Parameter)
+_SETTINGS = (int, bool, type(None))
 FOREIGN = "a tensor that is not dense, or of a subclass"
 
 
@@ -29,6 +30,7 @@ class Operation:
         """`func` without its Python wrapper."""
         self.name = schema.name.removeprefix("aten::")
         self.arguments = schema.arguments
+        self.names = [argument.name for argument in self.arguments]
         self.written = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.is_pointwise = (
             func.namespace == "aten"
@@ -47,7 +49,7 @@ class Operation:
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """The arguments given, by name, in the order in which `signature` meets them."""
-        return {a.name: value for a, value in zip(self.arguments, args, strict=False)} | kwargs
+        return dict(zip(self.names, args, strict=False), **kwargs)
 
     def plan(self, args: Args, kwargs: Kwargs, uses_hints: bool) -> tracker.Plan:
         op = tracker.Op(self.name, self.is_pointwise)
@@ -91,11 +93,14 @@ def signature(values: Iterable[Any], tensors: list[Tensor], key: list[Hashable])
                 cell.join()
             key.append(value.spec if cell.is_local else (value.spec,))
         elif kind is list:
+            if value and type(value[0]) is int:  # Sizes, mostly.
+                key.append(tuple(value))
+                continue
             key.append(len(value))
             signature(value, tensors, key)
         elif kind is float or kind is complex:
             key.append(kind)
-        elif not isinstance(value, Tensor):
+        elif kind in _SETTINGS or not (kind in _PLAIN or isinstance(value, Tensor)):
             key.append((kind, value))
         else:
             tensors.append(value)

@@ -1,8 +1,10 @@
 """Runs one operation on this worker's rows, as the tracker planned it."""
 
 import zlib
+from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,62 +16,98 @@ from abreast._split.joining import run_whole
 from abreast._split.kernels import KERNELS, Part
 from abreast._split.layout import Layout, Spec, contiguous_strides, cut_spec, flat, laid_out
 from abreast._split.operation import Args, Kwargs, Operation, substitute
-from abreast._split.share import Origin, Share, from_rows, from_term
+from abreast._split.share import Cell, Origin, Share, from_rows, from_term, over
 from abreast._split.state import in_backward, state
+
+
+class _Seen(NamedTuple):
+    """The geometry that an output last had, and the spec that it led to."""
+
+    geometry: object
+    spec: Spec
+    is_ready: bool
+    """Whether such an output is the memory of its share just as it comes."""
 
 
 class SplitStep:
     """A plan made ready to run many times, on calls of one signature."""
 
-    def __init__(self, op: Operation, plan: tracker.Plan, args: Args, is_inside: bool) -> None:
+    def __init__(
+        self, op: Operation, plan: tracker.Plan, tensors: list[Tensor], args: Args, is_inside: bool
+    ) -> None:
         self.op = op
-        self.kernel = KERNELS.get(op.name)
-        self.cuts = [cut and Layout.of(cut) for cut in plan.cuts]
+        self.cuts = cuts = [cut and Layout.of(cut) for cut in plan.cuts]
         self.layout = layout = Layout.of(plan.layout)
         self.output_blocks = plan.output_blocks
         self.fates = plan.fates
         self.size_arg = plan.size_arg
         self.can_raise = plan.can_raise
         self.is_inside = is_inside
-        leading = takewhile(lambda argument: isinstance(argument, Tensor), args)
-        self.tensors_lead = len(list(leading)) == len(self.cuts) and not plan.size_arg
-        """Whether the operands are simply the first arguments, as they mostly are."""
         self.is_empty = layout.local_size == 0
-        self.digest = zlib.crc32(f"{op.name} {self.cuts}".encode())
+        self.digest = zlib.crc32(f"{op.name} {cuts}".encode())
         self.has_thin_shares = layout.blocks * min(layout.counts) < 2
+
+        operands = list(enumerate(zip(tensors, cuts, strict=True)))
+        self.local = [n for n, (t, _) in operands if type(t) is Share and t.cell.is_local]
+        """The positions of the operands of which this worker holds a part."""
+        self.whole = [
+            n
+            for n, (t, cut) in operands
+            if n not in self.local and (cut or type(t) is Share or not any(t.stride()))
+        ]
+        """The positions of the other operands that can't simply be passed on."""
+        self.cut_shares = [n for n, (t, cut) in operands if cut and type(t) is Share]
+        leading = takewhile(lambda argument: isinstance(argument, Tensor), args)
+        self.tensors_lead = len(list(leading)) == len(cuts) and not plan.size_arg
+        """Whether the operands are simply the first arguments, as they mostly are."""
+
+        self.call: Callable[..., Any] = op.call
+        if kernel := KERNELS.get(op.name):
+            rows = [(t, cut) for _, (t, cut) in operands if cut]
+            part = Part(op, rows[0][1], tuple(rows[0][0].shape), [t.stride() for t, _ in rows])
+            self.call = partial(kernel, part)
+        self.is_idle = self.is_empty and bool(op.written) and not kernel
         self.rehearsal: list[Any] | None = None
         """Tensors with the order in memory of each output, where the shares' own don't tell."""
-        self.seen: dict[int, tuple[object, Spec]] = {}
-        """For each output, the geometry that its rows last had and the spec that it led to."""
+        self.seen: dict[int, _Seen] = {}
 
-    def __call__(self, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, tensors: list[Any], args: Args, kwargs: Kwargs) -> Any:
         _record.runs_split()
         state.mark(self.digest)
+        operands = tensors[:]
+        for n in self.local:
+            operands[n] = tensors[n].local()
+        for n in self.whole:
+            operands[n] = self._from_whole(tensors[n], self.cuts[n])
         origin = None
-        operands = []
-        for tensor, cut in zip(tensors, self.cuts, strict=True):
-            if type(tensor) is Share:
-                if cut and origin is None:
-                    origin = tensor.cell.origin
-                if tensor.cell.is_local:
-                    operands.append(tensor.local())
-                    continue
-                tensor = tensor.joined()
-            elif self._is_of_the_loss(tensor, cut):
-                witness.see(tensor)
-            operands.append(cut.rows_of(tensor) if cut else tensor)
+        for n in self.cut_shares:
+            origin = origin or tensors[n].cell.origin
 
-        result, failure = self._attempt(operands, tensors, args, kwargs)
-        if self._has_failed(failure, operands[0]):
+        result = failure = None
+        try:
+            if not self.is_idle:
+                result = self._run(operands, tensors, args, kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if peers.is_known_to_all(error):  # A kernel may hold collectives.
+                raise
+            failure = error
+        if (failure or self.can_raise) and self._has_failed(failure, operands[0]):
             # The whole operation fails with the error, and the values, that the script expects.
             return run_whole(self.op, "raised", tensors, args, kwargs)
         if self.op.written:
             return args[0]
         if self.has_thin_shares and (self.rehearsal is None or self.op.has_dynamic_shape):
             self.rehearsal = self._rehearse(operands, tensors, args, kwargs)
-        if isinstance(result, Tensor):
-            return self._finish(0, result, origin)
-        return type(result)(self._finish(n, output, origin) for n, output in enumerate(result))
+        if isinstance(result, list | tuple):
+            return type(result)([self._finish(n, out, origin) for n, out in enumerate(result)])
+        return self._finish(0, result, origin)
+
+    def _from_whole(self, tensor: Tensor, cut: Layout | None) -> Tensor:
+        if type(tensor) is Share:
+            tensor = tensor.joined()
+        elif self._is_of_the_loss(tensor, cut):
+            witness.see(tensor)
+        return cut.rows_of(tensor) if cut else tensor
 
     def _is_of_the_loss(self, plain: Tensor, cut: Layout | None) -> bool:
         """Whether a whole operand is a target after the call, or a reduced loss's gradient."""
@@ -78,11 +116,9 @@ class SplitStep:
             not plain.is_complex()
         )
 
-    def _attempt(
+    def _run(
         self, operands: list[Tensor], tensors: list[Tensor], args: Args, kwargs: Kwargs
-    ) -> tuple[Any, Exception | None]:
-        if self.is_empty and self.op.written and not self.kernel:
-            return None, None
+    ) -> Any:
         if self.is_empty:
             # Not every kernel takes an empty batch, so it gets one blank row, which is dropped.
             operands = [
@@ -90,27 +126,16 @@ class SplitStep:
                 for whole, operand, cut in zip(tensors, operands, self.cuts, strict=True)
             ]
         if self.tensors_lead:
-            local_args, local_kwargs = [*operands, *args[len(operands) :]], kwargs
-        else:
-            local_args, local_kwargs = substitute(args, kwargs, operands)
+            return self.call(*operands, *args[len(operands) :], **kwargs)
+        local_args, local_kwargs = substitute(args, kwargs, operands)
         if self.size_arg:
             self._state_size(local_args, max(self.layout.local_size, 1))
-        if self.kernel:
-            first = next(n for n, cut in enumerate(self.cuts) if cut)
-            part = Part(self.op, self.cuts[first] or self.layout, tensors[first])
-        try:
-            if self.kernel:
-                return self.kernel(part, *local_args, **local_kwargs), None
-            return self.op.call(*local_args, **local_kwargs), None
-        except (RuntimeError, IndexError, ValueError) as error:
-            if peers.is_known_to_all(error):  # A kernel may hold collectives.
-                raise
-            return None, error
+        return self.call(*local_args, **local_kwargs)
 
     def _state_size(self, args: list[Any], rows: int) -> None:
         assert self.size_arg
         name, index = self.size_arg
-        position = [argument.name for argument in self.op.arguments].index(name)
+        position = self.op.names.index(name)
         if index is None:
             args[position] = rows
         else:
@@ -151,26 +176,40 @@ class SplitStep:
         return failure is not None
 
     def _finish(self, index: int, output: Any, origin: Origin | None) -> Any:
-        fate, dim = self.fates[min(index, len(self.fates) - 1)]
-        if fate == "kept" or output is None:
-            return output
-        if not fate.startswith("rows"):
-            return self._fold(fate, self._term(index, output))
-        if fate == "rows of mean":
-            output.mul_(self.layout.local_size / self.layout.whole_size)
+        if output is None:
+            return None
+        if seen := self.seen.get(index):
+            # The signature doesn't settle the shape: a mask's values decide how much it selects.
+            geometry, spec, is_ready = seen
+            if geometry != (output.shape, output.stride(), output.dtype):
+                seen = None
+            elif is_ready and spec.layout:
+                return over(Cell(output, spec, True, origin), spec)
+            elif is_ready and chunks.sums_can_wait():
+                gradients.finish_later()
+                return over(Cell(output, spec, True, None), spec)
 
-        seen, spec = self.seen.get(index, (None, None))
-        # The shape is not settled by the signature: a mask's values decide how much it selects.
-        geometry = output.shape, output.stride(), output.dtype
-        if spec is None or seen != geometry:
+        fate, dim = self.fates[min(index, len(self.fates) - 1)]
+        if fate == "kept":
+            return output
+        if fate.startswith("rows"):
             cut = Layout(dim, self.output_blocks, self.layout.counts)
             if output.numel() == 0:
                 return _nothing(output, cut)
-            spec = self._spec(index, output, cut)
-            self.seen[index] = geometry, spec
-        if self.is_empty:
-            output = output.narrow(dim, 0, 0)
-        return from_rows(laid_out(output, *spec.local[:2]), spec, origin)
+            if fate == "rows of mean":
+                output.mul_(self.layout.local_size / self.layout.whole_size)
+            spec = seen.spec if seen else self._spec(index, output, cut)
+            rows = output.narrow(dim, 0, 0) if self.is_empty else output
+            result: Tensor = from_rows(laid_out(rows, *spec.local[:2]), spec, origin)
+        else:
+            result = self._fold(fate, self._term(index, output))
+        if type(result) is Share:
+            is_ready = (
+                fate in ("rows", "sum") and result.cell.memory is output and not self.is_empty
+            )
+            geometry = output.shape, output.stride(), output.dtype
+            self.seen[index] = _Seen(geometry, result.spec, is_ready)
+        return result
 
     def _spec(self, index: int, rows: Tensor, cut: Layout) -> Spec:
         if not self.is_empty and rows.size(cut.dim) != cut.local_size:

@@ -11,37 +11,35 @@ from abreast._split.layout import Spec, spec_of
 from abreast._split.operation import Args, Kwargs, Operation, signature, unobserved
 from abreast._split.share import Share, over
 
+_is_inferring = torch.is_inference_mode_enabled
+
 
 def take(op: Operation, args: Args, kwargs: Kwargs) -> Any:
     share = args[0]
+    if _is_inferring() and not share.is_inference():
+        with torch.inference_mode(False):  # A view has its base's version counter.
+            return take(op, args, kwargs)
+
     tensors: list[Tensor] = [share]
     key: list[Hashable] = [*kwargs]
     if kwargs or len(args) > 1:
         signature((*args[1:], *kwargs.values()), tensors, key)
-    found = None
     if type(share) is Share and not (cell := share.cell).is_pinned:
         call = (share.spec, cell.start, cell.is_local, *key)
         found = op.steps.get(call)
         if found is None:
             found = len(tensors) == 1 and _specs(op, share, args, kwargs)
             op.remember(call, found)
-
-    if torch.is_inference_mode_enabled() and not share.is_inference():
-        with torch.inference_mode(False):  # A view has its base's version counter.
-            return _make(op, found, tensors, args, kwargs)
-    return _make(op, found, tensors, args, kwargs)
+        if type(found) is Spec:
+            return over(cell, found)
+        if found:
+            return [over(cell, spec) for spec in found]
+    return run_whole(op, "picks rows", tensors, args, kwargs, aliases=True)
 
 
 def take_in_place(op: Operation, args: Args, kwargs: Kwargs) -> Tensor:
     args[0].become(take(op, args, kwargs))
     return args[0]
-
-
-def _make(op: Operation, found: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
-    if not found:
-        return run_whole(op, "picks rows", tensors, args, kwargs, aliases=True)
-    cell = args[0].cell
-    return over(cell, found) if type(found) is Spec else [over(cell, spec) for spec in found]
 
 
 def _specs(op: Operation, share: Share, args: Args, kwargs: Kwargs) -> Spec | list[Spec] | None:

@@ -7,15 +7,16 @@ the next vote.
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from abreast._native import fingerprint
 from abreast._split.operation import unobserved
 from abreast._split.state import state
+from abreast._tensors import is_readable, span
 
-_SAMPLES = 512
+_READ_IN_RUST = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
 _MOST_KEPT = 64
 _ROUNDING = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
@@ -27,8 +28,7 @@ _seen: list[Seen] = []
 def sample_of(tensor: Tensor, most: int) -> Tensor:
     """A view of at most `most` elements, spread over the tensor."""
     while tensor.numel() > most:
-        # An odd step, so that it doesn't fall on the same column of every row.
-        step = tensor.numel() // most + 1 | 1
+        step = fingerprint.sampling_step(tensor.numel(), most)
         if tensor.is_contiguous():
             tensor = tensor.view(-1)[::step]
         else:
@@ -37,21 +37,18 @@ def sample_of(tensor: Tensor, most: int) -> Tensor:
     return tensor
 
 
-@lru_cache(maxsize=64)
-def _weights(shape: torch.Size) -> Tensor:
-    """Unequal, so that the same values in another order give another sum."""
-    with torch.inference_mode(False):
-        places = torch.arange(shape.numel(), dtype=torch.float64, device="cpu")
-        return places.square().sin().exp().view(shape)
-
-
 def see(tensor: Tensor) -> None:
     # Reading a tensor on a GPU waits for the device, so that is left to the steps that check.
     if (tensor.is_cpu or state.is_checking) and len(_seen) < _MOST_KEPT and not state.chunk:
+        _seen.append((_magnitude(tensor), _ROUNDING.get(tensor.dtype, 1e-3)))
+
+
+def _magnitude(tensor: Tensor) -> float:
+    if not (tensor.dtype in _READ_IN_RUST and is_readable(tensor) and tensor.data_ptr()):
         with unobserved():
-            values = sample_of(tensor, _SAMPLES).cpu()
-            number = torch.linalg.vector_norm(values * _weights(values.shape)).item()
-        _seen.append((number, _ROUNDING.get(tensor.dtype, 1e-3)))
+            sample = sample_of(tensor.detach(), fingerprint.MAGNITUDE_SAMPLES).cpu()
+            tensor = sample.new_empty(sample.shape, dtype=torch.float64).copy_(sample)
+    return fingerprint.magnitude(span(tensor), _READ_IN_RUST[tensor.dtype])
 
 
 def take() -> list[Seen]:

@@ -122,6 +122,62 @@ def case_batch_norm_far_from_zero(wrap):
     return results(model, out=model(rows(7, 4) + 1e5))
 
 
+def _batch_norms(wrap, dtype):
+    """Each order in memory and each option, whether Rust or torch does the arithmetic."""
+    found = {}
+    for name, norm, shape, arrange in [
+        ("rows", nn.BatchNorm1d(5, momentum=None), (70, 5), lambda x: x),
+        ("wide", nn.BatchNorm2d(5), (7, 5, 15, 17), lambda x: x),
+        ("bare", nn.BatchNorm2d(5, affine=False), (2, 5, 3, 3), lambda x: x),
+        ("volume", nn.BatchNorm3d(5), (4, 5, 2, 3, 2), _channels_last),
+        ("transposed", nn.BatchNorm2d(5), (7, 5, 3, 3), lambda x: x.transpose(2, 3)),
+        ("sliced", nn.BatchNorm2d(5), (7, 5, 3, 6), lambda x: x[..., ::2]),
+        ("along time", nn.BatchNorm1d(5), (7, 5, 4), lambda x: x.transpose(0, 2).contiguous()),
+    ]:
+
+        def forward(self, x, arrange=arrange):
+            return F.dropout(self.norm(arrange(self.first(x))), 0.25)
+
+        model = Custom(forward, first=nn.Linear(shape[-1], shape[-1], bias=False), norm=norm)
+        model = wrap.model(model.to(dtype))
+        x = torch.randn(shape, dtype=dtype)
+        trained = train(model, lambda step, m=model, x=x: m(x + step).mT.sin().mean(), steps=2)
+        found |= {f"{name}/{key}": value for key, value in trained.items()}
+    return found
+
+
+def _channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last_3d)
+
+
+def case_batch_norms_in_float64(wrap):
+    return _batch_norms(wrap, torch.float64)
+
+
+@within(2e-6)
+def case_batch_norms_in_float32(wrap):
+    return _batch_norms(wrap, torch.float32)
+
+
+@unsplit
+def case_max_pooling_picks_the_same_among_ties(wrap):
+    def forward(self, x, pool):
+        values, places = pool(self.through(x).mul(2).round().log())  # NaN, -inf and many ties.
+        return F.dropout(values, 0.5), places
+
+    found = {}
+    for dtype in (torch.float64, torch.float32, torch.bfloat16):
+        model = Custom(forward, through=nn.Conv2d(19, 19, 1, groups=19, bias=False))
+        nn.init.ones_(model.through.weight)
+        model = wrap.model(model.to(dtype))
+        for settings in [(2, 2), (3, 1, 1), (3, 2, 1, 2), (7, 7)]:
+            pool = nn.MaxPool2d(*settings, return_indices=True, ceil_mode=True)
+            values, places = model(torch.randn(7, 19, 7, 7).add(1).to(dtype), pool)
+            found |= {f"{dtype}{settings}": values, f"{dtype}{settings} places": places}
+            found[f"{dtype}{settings} strides"] = torch.tensor(values.stride())
+    return found
+
+
 def case_frozen_batch_norm(wrap):
     model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3).eval())
     return fit(wrap, model, 5, 2, 6)

@@ -10,8 +10,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::memory::{Dtype, Lent, Span, overlap, with_element};
 use super::raised;
+use crate::memory::{Dtype, Lent, Span, overlap, with_element};
 use crate::record::recorder;
 
 /// How long a wait lasts before Python's signal handlers get their turn.

@@ -1,7 +1,6 @@
 //! `abreast._native.comm`: the shared-memory collectives.
 
 mod group;
-mod memory;
 mod parcel;
 
 use std::os::fd::AsFd;
@@ -26,7 +25,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<group::PendingSum>()?;
     module.add_class::<parcel::Parcel>()?;
     module.add_class::<parcel::Contents>()?;
-    module.add_class::<memory::Dtype>()
+    module.add_class::<crate::memory::Dtype>()
 }
 
 /// The shared memory of a new group, for workers that no supervisor has given one.

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use super::memory::{Lent, Span};
+use crate::memory::{Lent, Span};
 
 #[pyclass(frozen, module = "abreast._native.comm")]
 pub struct Parcel(abreast_comm::Parcel);

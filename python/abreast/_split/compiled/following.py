@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from abreast._native import tracker
-from abreast._split.kernels import KERNELS
+from abreast._split.kernels import KERNELS, ROW_WISE
 from abreast._split.layout import Layout, cut_spec, spec_of
 from abreast._split.operation import Args, Kwargs, Operation, signature
 from abreast._split.share import Origin, Share, from_rows, hold, over
@@ -151,7 +151,7 @@ class _Follower:
         is_one = isinstance(whole, Tensor)
         fates = plan.fates[: 1 if is_one else len(whole)]
         spans_rows = any(fate not in ("rows", "kept") for fate, _ in fates)
-        if spans_rows or (op.name in KERNELS and not is_own):
+        if spans_rows or (op.name in KERNELS and not (is_own or op.name in ROW_WISE)):
             raise NotRowWise(f"`{op.name}` spans the batch")
         if named.get("sparse") is True:
             raise NotRowWise(f"`{op.name}` has a sparse gradient")

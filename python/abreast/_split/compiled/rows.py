@@ -103,7 +103,7 @@ class OnRows:
             args, kwargs = substitute(args, kwargs, self._operands(node, args, kwargs))
             if plan.size_arg:
                 (name, index), rows = plan.size_arg, Layout.of(plan.layout).local_size
-                position = [argument.name for argument in op.arguments].index(name)
+                position = op.names.index(name)
                 if index is None:
                     args[position] = rows
                 else:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from abreast._report import note
 from abreast._split import chunks, gradients, peers
+from abreast._split.kernels import host_norm
 from abreast._split.kernels.part import Part
 from abreast._split.share import from_term
 from abreast._split.state import state
@@ -19,14 +20,8 @@ _diverged: dict[int, Tensor] = {}
 """Running statistics that `--batch-norm local` has updated from this worker's rows alone."""
 
 
-def _values_per_channel(part: Part) -> list[int]:
-    """For each worker."""
-    per_row = part.whole.numel() // part.whole.size(1) // sum(part.cut.counts)
-    return [count * per_row for count in part.cut.counts]
-
-
 def _stays_local(part: Part) -> bool:
-    return state.local_batch_norm and min(_values_per_channel(part)) > 1
+    return state.local_batch_norm and min(part.values_per_channel) > 1
 
 
 def _forward(
@@ -53,14 +48,18 @@ def _forward(
             "layers before it: the result is the same, but a deep model is slow; "
             "`--batch-norm local` or activation checkpointing would be faster"
         )
-    counts = _values_per_channel(part)
+    per_channel = weight, bias, running_mean, running_var
+    if on_host := host_norm.fitting(part, x, part.strides[0], *per_channel):
+        return on_host.forward(x, *per_channel, momentum, eps)
+
+    counts = part.values_per_channel
     total = sum(counts)
     wide = torch.promote_types(x.dtype, torch.float32)
     # Given running statistics in float32, the kernel returns float32 for half-precision input.
     scratch = x.new_zeros((2, x.size(1)), dtype=wide)
     local = torch.stack(torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
     means, variances = chunks.stack_over_batch(local, "batch norm's statistics").unbind(1)
-    shares = _fractions(tuple(counts), wide, x.device)
+    shares = _fractions(counts, wide, x.device)
     mean = (shares * means).sum(0)  # A matrix product might be rounded to TF32.
     deviations = means - mean
     var = (shares * variances.addcmul(deviations, deviations)).sum(0)
@@ -99,6 +98,8 @@ def _backward(part: Part, *args: Any) -> Any:
     grad = given["grad_out" if "grad_out" in given else "grad_output"]
     invstd = given["save_invstd" if "save_invstd" in given else "save_var"]
     wanted = given.get("output_mask", [True] * 3)
+    if on_host := host_norm.fitting(part, x, part.strides[-1], weight, mean, invstd):
+        return on_host.backward(grad, x, weight, mean, invstd, wanted, part.cut.local_size > 0)
 
     wide = torch.promote_types(x.dtype, torch.float32)
     mean, invstd = mean.to(wide), invstd.to(wide)
@@ -111,7 +112,7 @@ def _backward(part: Part, *args: Any) -> Any:
         sums.zero_()
     chunks.sum_over_batch(sums, "batch norm's gradient sums")
 
-    total = sum(_values_per_channel(part))
+    total = sum(part.values_per_channel)
     grad_x = _input_gradient(grad, x, scale, mean, invstd, sums, total) if wanted[0] else None
     dtype = x.dtype if weight is None else weight.dtype
     grad_weight, grad_bias = (

@@ -50,7 +50,7 @@ _cost = _Cost()
 
 def _at_whole_shape(part: Part, rows: Tensor, draw: Callable[[Tensor], Tensor]) -> Tensor:
     start = time.perf_counter()
-    drawn = draw(rows.new_empty_strided(part.whole.shape, part.whole.stride()))
+    drawn = draw(rows.new_empty_strided(part.size, part.strides[0]))
     _cost.add(part, start)
     # A worker without rows was given a blank one, and is expected to return one.
     return part.cut.rows_of(drawn) if part.cut.local_size else drawn.narrow(part.cut.dim, 0, 1)
