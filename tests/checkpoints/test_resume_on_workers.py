@@ -123,3 +123,18 @@ def test_all_workers_share_the_leads_errors_and_its_clock(tmp_path):
     assert "`weight` was [2, 2] and is now [3, 2]" in changed
     assert "in use by another run" in locked
     assert "the disk or a quota is full" in full
+
+
+def test_a_file_that_only_the_lead_saves_leaves_the_workers_in_step(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import torch, abreast
+
+        for epoch in abreast.resume("kept", every=1, counters={}).epochs(2):
+            if abreast.rank() == 0:
+                torch.save(epoch, "epoch.pt")
+        """,
+    )
+    on_workers(2, script, cwd=tmp_path)
+    assert steps_in(tmp_path / "kept") == [1, 2]

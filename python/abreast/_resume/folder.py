@@ -1,7 +1,6 @@
 """A run's folder of checkpoints. The lead holds its lock and writes; all learn the result."""
 
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,8 +69,10 @@ class Folder:
     def stage(self, contents: Callable[[], Contents]) -> None:
         """Copies the state, which is the only part of a save that training waits for."""
         # Only the lead reads the state, and reading a tensor that is split takes all workers.
-        if self._team.has_others and (escape := sys.modules.get("abreast._split.escape")):
-            escape.join_held()
+        if self._team.has_others:
+            from abreast._split.escape import join_held  # One worker never pays for this import.
+
+            join_held()
 
         def copy() -> None:
             if self._writer:
