@@ -89,6 +89,14 @@ def set_state(generator: Any, state: bytes) -> None:
             generator.set_state(fields)
 
 
+def swap_states(states: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Gives each generator a state, and returns the states that they had."""
+    old = [(generator, state_of(generator)) for generator, _ in states]
+    for generator, state in states:
+        set_state(generator, state)
+    return old
+
+
 def seed(generator: Any, value: int) -> None:
     """Seeds in place, from 64 bits."""
     if isinstance(generator, torch.Generator):

@@ -3,14 +3,14 @@
 import io
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing import parent_process
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from abreast._cluster import join
 from abreast._errors import AbreastError
+from abreast._outcome import Outcome, first_problem
 from abreast._place import alone, is_alone, rank, workers
-from abreast._raised import describe, rebuild
+from abreast._transport import connect
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,7 +43,6 @@ def once(
         )
 
     from abreast._split.escape import join_held
-    from abreast._transport import connect
 
     transport = connect()
     tag = f"abreast.once({getattr(fn, '__name__', type(fn).__name__)})"
@@ -51,11 +50,12 @@ def once(
     transport.barrier(tag)
     join_held()
 
-    outcome, message, problem = _Outcome(), b"", ""
+    outcome, message, problem = Outcome(), b"", ""
     if rank() == 0:
-        outcome = _call(lambda: fn(*args, **kwargs))
+        with alone():
+            outcome = Outcome.of(lambda: fn(*args, **kwargs))
         try:
-            message = outcome.encode()
+            message = _encode(outcome)
         except Exception as error:
             problem = (
                 f"its result, of type {type(outcome.value).__name__}, can't be pickled ({error})"
@@ -63,54 +63,34 @@ def once(
     message = transport.exchange(message, f"the result of {tag}")[0]
     if rank() > 0 and message:
         try:
-            outcome = _Outcome.decode(message)
+            outcome = _decode(message)
         except Exception as error:
             problem = f"worker {rank()} can't unpickle its result ({error!r})"
-    for said in transport.exchange(problem.encode(errors="replace"), f"the end of {tag}"):
-        if said:
-            raise AbreastError(
-                f"{tag} ran, but {said.decode()}; return plain data such as a path or a tensor, "
-                "and keep open files and connections inside the function"
-            )
-    if outcome.error is not None:
-        raise outcome.error
-    return outcome.value
+    if problem := first_problem(transport, problem, f"the end of {tag}"):
+        raise AbreastError(
+            f"{tag} ran, but {problem}; return plain data such as a path or a tensor, "
+            "and keep open files and connections inside the function"
+        )
+    return outcome.result()
 
 
-@dataclass
-class _Outcome:
-    value: Any = None
-    error: BaseException | None = None
+def _encode(outcome: Outcome) -> bytes:
+    """`torch.save` keeps tensors that share memory as they are, which pickle does not."""
+    import torch
 
-    def encode(self) -> bytes:
-        """`torch.save` keeps tensors that share memory as they are, which pickle does not."""
-        import torch
+    from abreast._generators import states_of_process
 
-        from abreast._generators import states_of_process
-
-        error = None if self.error is None else describe(self.error)
-        buffer = io.BytesIO()
-        with alone():
-            contents = (self.value, error, states_of_process())
-            torch.save(contents, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-        return buffer.getvalue()
-
-    @staticmethod
-    def decode(message: bytes) -> "_Outcome":
-        import torch
-
-        from abreast._generators import set_states_of_process
-
-        value, error, states = torch.load(io.BytesIO(message), weights_only=False)
-        set_states_of_process(states)
-        return _Outcome(value, None if error is None else rebuild(*error))
-
-
-def _call(fn: Callable[[], Any]) -> _Outcome:
+    buffer = io.BytesIO()
     with alone():
-        try:
-            return _Outcome(value=fn())
-        except KeyboardInterrupt:
-            raise  # Ctrl-C reaches the others by itself.
-        except BaseException as error:
-            return _Outcome(error=error)
+        torch.save((outcome, states_of_process()), buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return buffer.getvalue()
+
+
+def _decode(message: bytes) -> Outcome:
+    import torch
+
+    from abreast._generators import set_states_of_process
+
+    outcome, states = torch.load(io.BytesIO(message), weights_only=False)
+    set_states_of_process(states)
+    return outcome

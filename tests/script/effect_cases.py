@@ -107,6 +107,8 @@ def once_raises_everywhere():
     with pytest.raises(SystemExit) as stop:
         abreast.once(sys.exit, 3)
     assert stop.value.code == 3
+    with pytest.raises(StopIteration, match="spent"):
+        abreast.once(fail, StopIteration("spent"))
 
 
 @case

@@ -59,15 +59,7 @@ class Resolved(NamedTuple):
         """Makes the changes. Returns each generator that moved, with its old state."""
         for target, edit in self.edits:
             _apply(target, edit)
-        return swap_states(self.states)
-
-
-def swap_states(states: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Gives each generator a state, and returns the states that they had."""
-    old = [(generator, _generators.state_of(generator)) for generator, _ in states]
-    for generator, state in states:
-        _generators.set_state(generator, state)
-    return old
+        return _generators.swap_states(self.states)
 
 
 class Watch:

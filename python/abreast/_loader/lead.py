@@ -13,13 +13,15 @@ from torch.utils.data import DataLoader
 
 from abreast import _record
 from abreast._errors import AbreastError
-from abreast._loader.changes import Watch, swap_states
+from abreast._generators import swap_states
+from abreast._loader.changes import Watch
+from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
 from abreast._loader.packing import CannotSend, pack, unpack
-from abreast._loader.post import Outcome, first_problem, in_company, leads
 from abreast._loader.reach import Path
 from abreast._loader.spread import why_not_spread
 from abreast._native import comm
+from abreast._outcome import Outcome, first_problem
 from abreast._place import alone
 from abreast._report import note, script_line
 from abreast._transport import connect

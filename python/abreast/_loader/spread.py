@@ -19,11 +19,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from abreast import _generators
 from abreast._errors import AbreastError
 from abreast._loader import reach
-from abreast._loader.changes import swap_states
+from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
 from abreast._loader.packing import CannotSend, is_lazy, pack, unpack
-from abreast._loader.post import Outcome, first_problem, in_company, leads
 from abreast._native import comm
+from abreast._outcome import Outcome, first_problem
 from abreast._place import alone, rank, workers
 from abreast._report import script_line
 from abreast._split import meter
@@ -157,7 +157,7 @@ class _Samples(Dataset[Any]):
         try:
             yield seed
         finally:
-            swap_states(states)
+            _generators.swap_states(states)
 
 
 class Spread:

@@ -1,15 +1,55 @@
-"""Carries an exception to another worker, so that the script's `except` fires there too."""
+"""Hands what came of one worker's call to the others, so that an `except` fires there too."""
 
 import pickle
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from abreast._errors import AbreastError
 from abreast._place import rank
+from abreast._transport import Transport
 
 
-def describe(error: BaseException) -> tuple[Any, ...]:
+def first_problem(link: Transport, problem: str, tag: str) -> str:
+    """The first worker's problem, if any has one. After this, all have read their messages."""
+    problems = link.exchange(problem.encode(errors="replace"), tag)
+    return next((said.decode() for said in problems if said), "")
+
+
+@dataclass
+class Outcome:
+    """What came of a call. It can be pickled whenever its value can, whatever the exception."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+    @staticmethod
+    def of(call: Callable[[], Any]) -> "Outcome":
+        try:
+            return Outcome(call())
+        except KeyboardInterrupt:
+            raise  # Ctrl-C reaches the others by itself.
+        except BaseException as error:
+            return Outcome(error=error)
+
+    def result(self) -> Any:
+        if self.error is None:
+            return self.value
+        try:
+            raise self.error
+        finally:
+            self.error = None  # Or a cycle through its traceback keeps loader processes alive.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.error is None:
+            return Outcome, (self.value,)
+        if type(self.error) is StopIteration and not self.error.args:  # The end of a pass.
+            return Outcome, (None, StopIteration())
+        return _rebuild, _describe(self.error)
+
+
+def _describe(error: BaseException) -> tuple[Any, ...]:
     """An exception in a form that always travels, though many can't be pickled as they are."""
     return (
         _pickled(error),
@@ -29,9 +69,9 @@ def _pickled(value: Any) -> bytes | None:
     return message
 
 
-def rebuild(
+def _rebuild(
     whole: bytes | None, kinds: list[str], args: bytes, attributes: dict[str, bytes], trace: str
-) -> BaseException:
+) -> Outcome:
     """The exception behind a description, with the traceback that it had as its cause."""
     if whole:
         error = pickle.loads(whole)
@@ -44,7 +84,7 @@ def rebuild(
     if not isinstance(error, OSError) or not whole:
         error.args = pickle.loads(args)  # Unpickling passed them through `__init__` again.
     error.__cause__ = AbreastError(trace)
-    return error
+    return Outcome(error=error)
 
 
 def _name(kind: type) -> str:
