@@ -1,13 +1,13 @@
 """The object that the script iterates in place of its loader, and that is like it in all else."""
 
 import copy
-import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from abreast._intercept import is_intercepted
 from abreast._report import note, script_line
 
 
@@ -90,10 +90,6 @@ def _subclass(kind: type) -> type[Front]:
 
 def _is_bypassed_by_resume(front: Front) -> bool:
     """Whether checkpoints are saved between the original's batches, which all must then load."""
-    if "abreast._resume" not in sys.modules:
-        return False
-    from abreast._resume.intercept import is_intercepted
-
     return is_intercepted(front._abreast_original) and not is_intercepted(front)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
-from inspect import unwrap
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from abreast import _generators
 from abreast._errors import AbreastError
+from abreast._intercept import iterates_as_dataloader
 from abreast._loader import reach
 from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
@@ -48,9 +48,7 @@ def why_not_spread(loader: Any) -> str | None:
         return "the rows of a stream cannot be loaded separately"
     if loader.batch_sampler is None:
         return "with `batch_size=None` the dataset gives whole batches"
-    kind = type(loader)
-    has_own_iter = unwrap(kind.__iter__) is not unwrap(DataLoader.__iter__)
-    if has_own_iter or kind._get_iterator is not DataLoader._get_iterator:
+    if not iterates_as_dataloader(loader):
         return f"{type(loader).__name__} iterates in its own way"
     return None
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from abreast._check import checkpoint_folder
 from abreast._cluster import join
 from abreast._errors import CheckpointError
 from abreast._place import is_alone
@@ -20,6 +20,7 @@ from abreast._resume.run import Run
 from abreast._resume.schedule import Schedule
 
 _current: Run | None = None
+_scratch: Path | None = None
 
 
 def resume(
@@ -64,11 +65,19 @@ def resume(
     join()
     parts, loaders = _sort(objects)
 
-    path = checkpoint_folder(Path(folder).expanduser().resolve())
+    path = Path(folder).expanduser().resolve()
+    if _scratch:
+        path = _scratch / f"checkpoints-{crc32(bytes(path))}"
     finish()  # A notebook's cell may be run again, and a sweep has a run for each setting.
     keep = None if keep is None else int(keep)
     _current = Run(path, parts, loaders, schedule, keep, sys._getframe(1))
     return _current
+
+
+def divert_to(scratch: Path) -> None:
+    """From now on, each folder that the script names has a stand-in inside `scratch`."""
+    global _scratch
+    _scratch = scratch
 
 
 def finish() -> None:

@@ -21,9 +21,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from abreast._intercept import Begin, iterates_as_dataloader
 from abreast._report import note, script_frame
 from abreast._resume import generators, iterators
-from abreast._resume.intercept import Begin
 from abreast._resume.journal import Journal
 from abreast._resume.position import Position, has_state
 
@@ -71,7 +71,10 @@ class Cursor:
         self._frame = frame
         self._passes: list[weakref.ref[Pass]] = []
         self._resumed: Position | None = None
-        self._stock = _is_stock(loader)
+        self._stock = iterates_as_dataloader(loader) and not isinstance(
+            loader.dataset, IterDataPipe
+        )
+        """Whether the loader's iterators may be stood in for."""
         self._process_count = loader.num_workers if self._stock else 0
         self._persistent = self._stock and loader.persistent_workers
         self._pool: iterators.Processes | None = None
@@ -253,14 +256,3 @@ class _Replayed:
 
     def __next__(self) -> Any:
         return self._pull()
-
-
-def _is_stock(loader: Any) -> bool:
-    """Whether `loader` iterates as DataLoader does, so that its iterators may be stood in for."""
-    kind = type(loader)
-    return (
-        isinstance(loader, DataLoader)
-        and inspect.unwrap(kind.__iter__) is inspect.unwrap(DataLoader.__iter__)
-        and kind._get_iterator is DataLoader._get_iterator
-        and not isinstance(loader.dataset, IterDataPipe)
-    )

@@ -15,10 +15,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from abreast._intercept import Begin, intercept
 from abreast._report import script_frame
 from abreast._resume import generators
 from abreast._resume.cursor import Cursor
-from abreast._resume.intercept import Begin, intercept
 from abreast._resume.team import Team
 
 

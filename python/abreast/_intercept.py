@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from inspect import unwrap
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 Begin = Callable[[], Iterator[Any]]
 Handler = Callable[[Begin], Iterator[Any]]
@@ -25,6 +28,16 @@ def intercept(loader: Any, handler: Handler) -> Callable[[], None]:
 
 def is_intercepted(loader: Any) -> bool:
     return bool(_handlers.get(id(loader)))
+
+
+def iterates_as_dataloader(loader: Any) -> bool:
+    """Whether `loader` is a DataLoader whose class keeps torch's own iterators."""
+    kind = type(loader)
+    return (
+        isinstance(loader, DataLoader)
+        and unwrap(kind.__iter__) is unwrap(DataLoader.__iter__)
+        and kind._get_iterator is DataLoader._get_iterator
+    )
 
 
 def _patch(kind: Any) -> None:
