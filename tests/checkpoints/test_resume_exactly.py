@@ -214,6 +214,24 @@ def accumulating_behind_a_progress_bar(script):
     accumulating(script, lambda loader: enumerate(tqdm(loader), 1))
 
 
+class AsksNothing:
+    """An iterator that fails on any attribute it lacks, as a closed reader may."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        raise StopIteration
+
+    def __getattr__(self, name):
+        raise RuntimeError(f"asked for {name}")
+
+
+def accumulating_beside_another_count(script):
+    script.unrelated = enumerate(AsksNothing())
+    accumulating(script)
+
+
 def zeroing_now_and_then(script):
     loader = shuffled()
     run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
@@ -336,6 +354,7 @@ def test_every_kind_of_loader_goes_on_with_the_same_samples_and_draws(name, tmp_
         busy_between_the_loops,
         accumulating,
         accumulating_behind_a_progress_bar,
+        accumulating_beside_another_count,
         zeroing_now_and_then,
         counting_steps_itself,
         leaving_each_pass_early,

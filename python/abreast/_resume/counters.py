@@ -8,6 +8,9 @@ import ctypes
 import gc
 import re
 import sys
+from collections.abc import Iterator
+from functools import cache
+from types import GeneratorType
 from typing import Any
 
 from abreast._report import note, script_line
@@ -42,18 +45,35 @@ def _reads(reader: Any, iterator: object) -> bool:
     if type(reader) is zip:
         return any(_reads(each, iterator) for each in reader.__reduce__()[1])
     # A progress bar is a generator, and if it is running then it is what asks for the batch.
-    running = getattr(reader, "gi_running", False)
-    return running and reader.gi_frame.f_globals["__name__"].startswith(("tqdm.", "rich."))
+    if type(reader) is not GeneratorType or not reader.gi_running:
+        return False
+    return str(reader.gi_frame.f_globals.get("__name__")).startswith(("tqdm.", "rich."))
 
 
 def _advance(counter: Any, count: int) -> bool:
-    """`enumerate` has no setter, and cannot be stepped while it is waiting for an item. Its count
-    is the first field of the C object, and it reads that once the item has come."""
     start = counter.__reduce__()[1][1]
-    if sys.implementation.name != "cpython" or start not in (0, 1):
-        return False  # Any other start is the script's own way to count on.
-    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-    if field.value != start:
+    # Any other start is the script's own way to count on.
+    if start not in (0, 1) or not _counts_can_be_set():
         return False
-    field.value += count
+    _count_in(counter).value += count
     return True
+
+
+def _count_in(counter: object) -> ctypes.c_ssize_t:
+    """`enumerate` has no setter, and cannot be stepped behind a progress bar that is running. Its
+    count is the first field of the C object, and it reads that once the item has come."""
+    return ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+
+
+@cache
+def _counts_can_be_set() -> bool:
+    """Tries it on a counter of our own, whose start no other field would hold by chance."""
+    start = 0x5EED_C0DE
+
+    def items() -> Iterator[None]:
+        _count_in(probe).value += 1
+        yield None
+
+    probe = enumerate(items(), start)
+    is_found = sys.implementation.name == "cpython" and _count_in(probe).value == start
+    return is_found and next(probe)[0] == start + 1
