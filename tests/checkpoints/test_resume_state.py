@@ -197,7 +197,7 @@ def test_a_save_holds_its_own_step_though_training_goes_on(tmp_path):
 
 def test_every_counts_batches_and_keep_prunes(tmp_path):
     loader = DataLoader(range(7))
-    for _ in abreast.resume(tmp_path, loader=loader, every=3, keep=4).epochs(2):
+    for _ in abreast.resume(tmp_path, loader=loader, every=np.int64(3), keep=4).epochs(2):
         list(loader)
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("step-*")) == [6, 9, 12, 14]
 
@@ -210,7 +210,9 @@ def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(tmp_p
     run = abreast.resume(tmp_path, model=model, keep=1)
 
     assert (run.step, run.resumed_from) == (2, tmp_path / "step-00000002")
-    assert "step-00000003` is damaged: `model.safetensors` has 0 bytes" in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert "step-00000003` is damaged: `model.safetensors` has 0 bytes" in said
+    assert "; using `step-00000002`" in said
     assert list(run.epochs(3)) == [2]
     names = sorted(path.name for path in tmp_path.iterdir())
     assert names == [".lock", "damaged-step-00000003", "step-00000003"]
@@ -339,6 +341,9 @@ def test_a_boundary_is_held_only_while_the_weights_are_unchanged(change, tmp_pat
     [
         ({"every": 0}, ValueError, "positive number of steps"),
         ({"every": 2.5}, ValueError, "positive number of steps"),
+        ({"every": -1}, ValueError, "positive number of steps.*got -1"),
+        ({"every": True}, ValueError, "positive number of steps.*got True"),
+        ({"every": "0s"}, ValueError, "positive number of steps.*got '0s'"),
         ({"every": "500"}, ValueError, "could be steps or seconds"),
         ({"every": "10 parsecs"}, ValueError, "is not a duration"),
         ({"keep": 0}, ValueError, "at least 1"),

@@ -3,13 +3,14 @@
 //! State crosses as plain Python values with two classes among them: `Tensor`, and `Typed` for
 //! whatever else Python knows how to take apart.
 
-use std::error::Error as _;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use abreast_store::{self as store, Bytes, Checkpoint, Options, State, Value};
+use abreast_core::units::parse_duration;
+use abreast_store::weights::dtypes;
+use abreast_store::{self as store, Bytes, Checkpoint, Every, Options, State, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -17,16 +18,9 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 pyo3::import_exception!(abreast._errors, CheckpointError);
 
-fn describe(error: &store::Error) -> String {
-    match error.source() {
-        Some(cause) => format!("{error}: {cause}"),
-        None => error.to_string(),
-    }
-}
-
 fn raise(error: store::Error) -> PyErr {
     let hint = error.hint().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
-    CheckpointError::new_err(describe(&error) + &hint)
+    CheckpointError::new_err(error.summary() + &hint)
 }
 
 /// Memory that a Python object owns.
@@ -48,6 +42,7 @@ impl AsRef<[u8]> for Lent {
     }
 }
 
+/// Its `dtype` is one of `DTYPES`, which are torch's names.
 #[pyclass(frozen, module = "abreast._native.store")]
 struct Tensor(store::Tensor);
 
@@ -61,15 +56,17 @@ impl Tensor {
         address: usize,
         len: usize,
     ) -> PyResult<Self> {
-        let dtype = serde_json::from_value(dtype.into())
-            .map_err(|_| PyValueError::new_err(format!("safetensors has no type {dtype}")))?;
+        let dtype = dtypes::named(dtype.as_bytes())
+            .ok_or_else(|| PyValueError::new_err(format!("safetensors has no type {dtype}")))?;
         let data = Bytes::from_owner(Lent { _owner: owner, address, len });
         store::Tensor::new(dtype, shape, data).map(Self).map_err(raise)
     }
 
     #[getter]
-    fn dtype(&self) -> String {
-        self.0.dtype().to_string()
+    fn dtype(&self) -> PyResult<&'static str> {
+        let dtype = self.0.dtype();
+        let name = dtypes::names(dtype).map(|(name, _)| name);
+        name.ok_or_else(|| CheckpointError::new_err(format!("torch has no type {dtype}")))
     }
 
     #[getter]
@@ -226,25 +223,61 @@ impl Writer {
 
 /// Locks a folder. Returns its writer, its newest good checkpoint, and a line for each newer one.
 #[pyfunction]
+#[pyo3(signature = (folder, keep, patience=None))]
 fn open(
     py: Python<'_>,
     folder: PathBuf,
     keep: Option<NonZeroUsize>,
-    patience: f64,
+    patience: Option<f64>,
 ) -> PyResult<(Writer, Option<Saved>, Vec<String>)> {
-    let options = Options { keep, patience: Duration::from_secs_f64(patience) };
+    let patience = patience.map_or(Options::default().patience, Duration::from_secs_f64);
+    let options = Options { keep, patience };
     let mut store = py.detach(|| store::Store::open(folder, options)).map_err(raise)?;
     let restored = py.detach(|| store.restore()).map_err(raise)?;
+    let notes = restored.notes();
     let saved = restored.newest.map(|(found, state)| Saved::new(py, &found, state)).transpose()?;
     let lock_fd = store.as_fd().as_raw_fd();
     let writer = Writer { writer: Some(store::Writer::new(store)), lock_fd };
-    Ok((writer, saved, restored.damaged.iter().map(describe).collect()))
+    Ok((writer, saved, notes))
 }
 
-#[pyfunction]
-fn parse_seconds(text: &str) -> PyResult<f64> {
-    let duration = abreast_core::units::parse_duration(text);
-    duration.map(|time| time.as_secs_f64()).map_err(|why| PyValueError::new_err(why.to_string()))
+#[pyclass(module = "abreast._native.store")]
+struct Schedule(store::Schedule);
+
+#[pymethods]
+impl Schedule {
+    /// From the `every` of `abreast.resume`.
+    #[new]
+    fn new(every: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let read = if let Ok(text) = every.extract::<&str>() {
+            if let Ok(number) = text.trim().parse::<u64>() {
+                return Err(PyValueError::new_err(format!(
+                    "every={every:?} could be steps or seconds; write every={number} for steps, or \
+                     every=\"{number}s\""
+                )));
+            }
+            let time =
+                parse_duration(text).map_err(|why| PyValueError::new_err(why.to_string()))?;
+            (!time.is_zero()).then_some(Every::Time(time))
+        } else {
+            let steps = every.extract::<u128>().ok().filter(|_| !every.is_instance_of::<PyBool>());
+            steps.filter(|&n| n > 0).map(|n| Every::Steps(n.try_into().unwrap_or(u64::MAX)))
+        };
+        read.map(store::Schedule::new).map(Self).ok_or_else(|| {
+            PyValueError::new_err(format!(
+                "`every` must be a positive number of steps, or a time such as \"10min\"; got \
+                 {every:?}"
+            ))
+        })
+    }
+
+    fn saved(&mut self, step: u64) {
+        self.0.saved(step);
+    }
+
+    fn is_due(&self, step: u64) -> bool {
+        self.0.is_due(step)
+    }
 }
 
 /// Makes this process ignore SIGTERM, unless its parent or `process` sent it. Python's handlers
@@ -266,12 +299,14 @@ fn obey_sigterm_only_from(process: i32) -> PyResult<()> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_DEPTH", store::MAX_DEPTH)?;
+    module.add("PROGRESS", store::PROGRESS)?;
+    module.add("DTYPES", dtypes::all().collect::<Vec<_>>())?;
     module.add_class::<Saved>()?;
+    module.add_class::<Schedule>()?;
     module.add_class::<Tensor>()?;
     module.add_class::<Typed>()?;
     module.add_class::<Writer>()?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
     module.add_function(wrap_pyfunction!(obey_sigterm_only_from, module)?)?;
-    module.add_function(wrap_pyfunction!(open, module)?)?;
-    module.add_function(wrap_pyfunction!(parse_seconds, module)?)
+    module.add_function(wrap_pyfunction!(open, module)?)
 }

@@ -68,6 +68,14 @@ pub enum Damage {
 }
 
 impl Error {
+    /// What failed and why, on one line and with no hint.
+    pub fn summary(&self) -> String {
+        match std::error::Error::source(self) {
+            Some(cause) => format!("{self}: {cause}"),
+            None => self.to_string(),
+        }
+    }
+
     /// What the user can do about it.
     pub fn hint(&self) -> Option<&'static str> {
         Some(match self {

@@ -57,6 +57,15 @@ impl Restored {
         }
         Ok(Self { newest: None, damaged })
     }
+
+    /// For a run that goes on from here: a line on each damaged one, and on what is used instead.
+    pub fn notes(&self) -> Vec<String> {
+        let instead = match self.newest.as_ref().and_then(|(found, _)| found.path().file_name()) {
+            Some(name) => format!("using `{}`", name.display()),
+            None => "none is good; starting afresh".to_owned(),
+        };
+        self.damaged.iter().map(|error| format!("{}; {instead}", error.summary())).collect()
+    }
 }
 
 /// The right to write to a folder of checkpoints, held until this is dropped or the process ends.

@@ -7,6 +7,9 @@ use crate::Tensor;
 /// How many containers may lie inside one another.
 pub const MAX_DEPTH: usize = 32;
 
+/// The object that holds what a run's author has not named, such as generators and positions.
+pub const PROGRESS: &str = "_run";
+
 /// A piece of state. The containers are Python's, so a `state_dict` comes back as it went in.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

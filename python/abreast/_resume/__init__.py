@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from abreast._cluster import join
 from abreast._errors import CheckpointError
+from abreast._native.store import Schedule
 from abreast._place import is_alone
 from abreast._report import note
 from abreast._resume.parts import Part, part_for
 from abreast._resume.run import Run
-from abreast._resume.schedule import Schedule
 
 _current: Run | None = None
 _scratch: Path | None = None

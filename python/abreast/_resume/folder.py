@@ -14,7 +14,6 @@ from abreast._report import note
 from abreast._resume.team import Team
 from abreast._resume.values import Staging, lower
 
-_PATIENCE_SECONDS = 1.0
 _RESCUE_PATIENCE_SECONDS = 600.0
 _WORTH_RESERVING_BYTES = 64 << 20
 
@@ -39,10 +38,9 @@ class Folder:
         def find() -> str | None:
             nonlocal saved
             if self._team.leads:
-                self._writer, saved, damaged = store.open(self.path, self._keep, _PATIENCE_SECONDS)
-                instead = f"using `{saved.path.name}`" if saved else "none is good; starting afresh"
-                for line in damaged:
-                    note(f"{line}; {instead}")
+                self._writer, saved, notes = store.open(self.path, self._keep)
+                for line in notes:
+                    note(line)
             return str(saved.path) if saved else None
 
         def read() -> None:

@@ -5,15 +5,12 @@ from types import FrameType
 from typing import Any
 
 from abreast._errors import CheckpointError
-from abreast._native.store import Saved
+from abreast._native.store import PROGRESS, Saved
 from abreast._report import note
 from abreast._resume import generators
 from abreast._resume.parts import Part, snapshot
 from abreast._resume.values import Staging, lift, lower
 from abreast._resume.weights import Weights
-
-PROGRESS = "_run"
-"""The object in a checkpoint that holds what the script did not name. An imported one has none."""
 
 _DIFFERENCES_SHOWN = 5
 

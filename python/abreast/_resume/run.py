@@ -8,6 +8,7 @@ from typing import Any
 
 from abreast import _record
 from abreast._errors import AbreastError
+from abreast._native.store import Schedule
 from abreast._report import note
 from abreast._resume.folder import Folder
 from abreast._resume.loaders import Loaders
@@ -15,7 +16,6 @@ from abreast._resume.loop import Loop
 from abreast._resume.objects import Objects
 from abreast._resume.parts import Part
 from abreast._resume.saver import Saver
-from abreast._resume.schedule import Schedule
 from abreast._resume.state import RunState
 from abreast._resume.team import Team
 

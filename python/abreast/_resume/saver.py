@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from abreast import _board, _record
+from abreast._native.store import Schedule
 from abreast._report import note
 from abreast._resume.folder import Contents, Folder
-from abreast._resume.schedule import Schedule, StopRequest
+from abreast._resume.stop import StopRequest
 from abreast._resume.team import Team
 
 

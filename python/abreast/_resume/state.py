@@ -13,11 +13,11 @@ So a checkpoint is put back in three stages:
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from abreast._native.store import Saved
+from abreast._native.store import PROGRESS, Saved
 from abreast._resume.folder import Contents
 from abreast._resume.generators import Generators, States
 from abreast._resume.loaders import Loaders
-from abreast._resume.objects import PROGRESS, Objects
+from abreast._resume.objects import Objects
 
 
 class MidPass(TypedDict):

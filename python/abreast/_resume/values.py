@@ -28,28 +28,7 @@ from abreast._native.store import Typed
 UNSET: Any = object()
 """Stands for a lazy layer's tensor that had no value yet."""
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES = {getattr(torch, name) for name in store.DTYPES}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _MADV_WIPEONFORK = 18
 
@@ -84,7 +63,7 @@ class Staging:
     def copy(self, tensor: Tensor) -> store.Tensor:
         memory = self._take(tensor.nbytes)
         memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        dtype = _DTYPE_NAMES[tensor.dtype]
+        dtype = str(tensor.dtype).removeprefix("torch.")
         return store.Tensor(dtype, list(tensor.shape), memory, memory.data_ptr(), memory.nbytes)
 
     def _take(self, size: int) -> Tensor:
@@ -135,7 +114,7 @@ def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) 
         return Typed("OrderedDict", entries) if kind is OrderedDict and depth else entries
     if isinstance(value, Tensor) and not is_lazy(value):
         value = _whole(value).detach()
-        if value.layout is torch.strided and value.dtype in _DTYPE_NAMES and not value.is_meta:
+        if value.layout is torch.strided and value.dtype in _DTYPES and not value.is_meta:
             return copy(value)
     parts = _take_apart(value)
     if parts is None:
@@ -231,7 +210,7 @@ def lift(value: Any) -> Any:
         case dict():
             return {lift(key): lift(item) for key, item in value.items()}
         case store.Tensor():
-            tensor = torch.empty(value.shape, dtype=_DTYPES[value.dtype], device="cpu")
+            tensor = torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="cpu")
             ctypes.memmove(tensor.data_ptr(), value.address, tensor.nbytes)
             return tensor
         case Typed() if value.name in _ASSEMBLERS:

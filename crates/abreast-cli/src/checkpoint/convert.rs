@@ -6,7 +6,7 @@ use abreast_core::units::format_size;
 use abreast_store::weights::{self, Format, Weights};
 use abreast_store::{Checkpoint, Options, State, Store, Value};
 
-use super::{MODEL, PROGRESS, brief, failure, newest, printable};
+use super::{MODEL, failure, named, newest, object, quoted};
 use crate::{Exit, Failure, say};
 
 #[derive(clap::Args)]
@@ -67,24 +67,6 @@ impl Destination {
         }
         weights::export(value, path, format).map_err(failure)
     }
-}
-
-/// The object of this name, or a failure that lists those that there are.
-pub fn object<'a>(of: &Checkpoint, state: &'a State, name: &str) -> Result<&'a Value, Failure> {
-    state.get(name).ok_or_else(|| {
-        Failure::new(format!("`{}` has no object `{name}`", of.path().display()))
-            .cause(format!("it holds {}", quoted(named(state))))
-            .hint("choose one with `--object`")
-    })
-}
-
-fn named(state: &State) -> impl Iterator<Item = &str> {
-    state.objects.iter().map(|(name, _)| name.as_str()).filter(|&name| name != PROGRESS)
-}
-
-fn quoted(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let names: Vec<_> = names.into_iter().map(|name| format!("`{}`", name.as_ref())).collect();
-    printable(brief(names.join(", ")))
 }
 
 /// As `12 tensors, 4.2 MiB`.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use abreast_store::weights::Weights;
 use abreast_store::{Difference, Distance, State, Value, differences};
 
-use super::{MODEL, PROGRESS, brief, failure, newest, print, print_table};
+use super::{MODEL, PROGRESS, brief, failure, newest, object, print, print_table};
 use crate::{Exit, Failure, say};
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ fn read(path: &Path, only: Option<&str>) -> Result<State, Failure> {
         Value::dict(Weights::read(path, None).map_err(failure)?.tensors)
     } else {
         let (checkpoint, state) = newest(path)?;
-        super::convert::object(&checkpoint, &state, name)?.clone()
+        object(&checkpoint, &state, name)?.clone()
     };
     Ok(State::default().with(name, value))
 }

@@ -7,7 +7,7 @@ use abreast_core::units::{format_duration, format_size};
 use abreast_store::{Checkpoint, Error, Value};
 use serde_json::json;
 
-use super::{PROGRESS, brief, failure, in_a_line, newest, print, print_table, printable};
+use super::{PROGRESS, brief, failure, newest, object, print, print_table, printable};
 use crate::{Exit, Failure, say};
 
 /// `list` reads checkpoints up to this size in full, and checks only the sizes of larger ones.
@@ -81,7 +81,7 @@ impl Entry {
             "saved_at": saved_at.map(|since| since.as_secs()),
             "bytes": found.map(bytes),
             "status": self.status(),
-            "problem": self.verified.as_ref().err().map(in_a_line),
+            "problem": self.verified.as_ref().err().map(Error::summary),
         })
     }
 
@@ -159,14 +159,14 @@ pub fn verify(args: &VerifyArgs) -> Result<Exit, Failure> {
     };
     let all = say::count(good + errors.len(), "checkpoint");
     let failed = Failure::new(format!("{} of {all} cannot be used", errors.len()));
-    let failed = errors.iter().map(in_a_line).map(printable).fold(failed, Failure::cause);
+    let failed = errors.iter().map(Error::summary).map(printable).fold(failed, Failure::cause);
     Err(hint.into_iter().fold(failed, Failure::hint))
 }
 
 pub fn show(args: &ShowArgs) -> Result<Exit, Failure> {
     let (checkpoint, state) = newest(&args.path)?;
     if let Some(name) = &args.object {
-        super::convert::object(&checkpoint, &state, name)?;
+        object(&checkpoint, &state, name)?;
     }
     let epoch = state.epoch.map(|epoch| format!(", epoch {epoch}")).unwrap_or_default();
     print(printable(checkpoint.path().display()));

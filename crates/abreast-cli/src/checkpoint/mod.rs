@@ -8,13 +8,11 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 
-use abreast_store::{Checkpoint, Error, Restored, State};
+use abreast_store::{Checkpoint, Error, PROGRESS, Restored, State, Value};
 use clap::Subcommand;
 
 use crate::{Exit, Failure, say};
 
-/// The object that holds a run's generators and positions, which the user has not named.
-const PROGRESS: &str = "_run";
 /// The object that plain files of weights go to and come from.
 const MODEL: &str = "model";
 
@@ -65,21 +63,31 @@ fn failure(error: Error) -> Failure {
     hint.into_iter().fold(error.into(), Failure::hint)
 }
 
-/// An error and its cause, on one line.
-fn in_a_line(error: &Error) -> String {
-    match std::error::Error::source(error) {
-        Some(cause) => format!("{error}: {cause}"),
-        None => error.to_string(),
-    }
-}
-
 /// The checkpoint that a run would resume from, or the one that `path` is.
 fn newest(path: &Path) -> Result<(Checkpoint, State), Failure> {
     let found = Checkpoint::find(path).map_err(failure)?;
     let Restored { newest, mut damaged } = Restored::among(&found).map_err(failure)?;
     let fatal = if newest.is_none() { damaged.pop() } else { None };
-    damaged.iter().for_each(|error| say::warning(printable(in_a_line(error))));
+    damaged.iter().for_each(|error| say::warning(printable(error.summary())));
     newest.ok_or_else(|| failure(fatal.unwrap_or(Error::NoCheckpoint { path: path.to_owned() })))
+}
+
+/// The object of this name, or a failure that lists those that there are.
+fn object<'a>(of: &Checkpoint, state: &'a State, name: &str) -> Result<&'a Value, Failure> {
+    state.get(name).ok_or_else(|| {
+        Failure::new(format!("`{}` has no object `{name}`", of.path().display()))
+            .cause(format!("it holds {}", quoted(named(state))))
+            .hint("choose one with `--object`")
+    })
+}
+
+fn named(state: &State) -> impl Iterator<Item = &str> {
+    state.objects.iter().map(|(name, _)| name.as_str()).filter(|&name| name != PROGRESS)
+}
+
+fn quoted(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let names: Vec<_> = names.into_iter().map(|name| format!("`{}`", name.as_ref())).collect();
+    printable(brief(names.join(", ")))
 }
 
 /// Names come from files of any origin, and must not steer the terminal.

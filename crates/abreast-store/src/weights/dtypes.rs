@@ -25,6 +25,11 @@ const NAMES: &[(Dtype, &str, Option<&str>)] = &[
     (Dtype::F8_E8M0, "float8_e8m0fnu", None),
 ];
 
+/// The name of each `torch.dtype` that can be stored.
+pub fn all() -> impl Iterator<Item = &'static str> {
+    NAMES.iter().map(|row| row.1)
+}
+
 /// The name of the `torch.dtype`, and of its storage class if it has one.
 pub fn names(dtype: Dtype) -> Option<(&'static str, Option<&'static str>)> {
     NAMES.iter().find(|row| row.0 == dtype).map(|&(_, name, storage)| (name, storage))
@@ -40,7 +45,7 @@ pub fn named(name: &[u8]) -> Option<Dtype> {
 }
 
 /// The bytes of an element of a storage class, including those that safetensors cannot hold.
-pub fn storage_width(name: &[u8]) -> Option<usize> {
+pub(super) fn storage_width(name: &[u8]) -> Option<usize> {
     match name {
         b"ComplexDoubleStorage" => Some(16),
         b"QInt32Storage" => Some(4),

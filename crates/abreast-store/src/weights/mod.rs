@@ -3,7 +3,7 @@
 //! Reading runs no code from the file, and takes time and memory in proportion to its size.
 
 mod archive;
-mod dtypes;
+pub mod dtypes;
 mod pickle;
 mod pt;
 mod search;

@@ -10,32 +10,23 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use abreast_record::{Event, Phase};
-use abreast_store::{Checkpoint, Options, Restored, State, Store, Value, Writer};
+pub use abreast_store::Every;
+use abreast_store::{
+    Checkpoint, Options, PROGRESS, Restored, Schedule, State, Store, Value, Writer,
+};
 
 pub use self::stateful::Stateful;
 use self::stop::StopRequest;
 use crate::draws::Generator;
-use crate::error::with_causes;
 use crate::launcher::{Ending, Word};
 use crate::{Error, Result, Worker, check};
 
-/// The object that holds the run's random state.
-const GENERATOR: &str = "_run";
 const GO_ON: u8 = 0;
 const SAVE: u8 = 1;
 const STOP: u8 = 2;
-
-/// How often checkpoints are saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Every {
-    /// After each multiple of this many steps; 0 saves only at the end and on request.
-    Steps(u64),
-    /// After the first step that ends this long after the last save.
-    Time(Duration),
-}
 
 /// Where and when a run saves. By default every ten minutes, keeping the last three.
 ///
@@ -94,12 +85,11 @@ impl Checkpoints {
         let mut run = Run {
             worker: worker.clone(),
             folder: self.folder.clone(),
-            every: self.every,
+            schedule: Schedule::new(self.every),
             writer: None,
             stop: worker.owns_process().then(StopRequest::listen),
             step: 0,
             saved: None,
-            saved_at: Instant::now(),
             resumed_from: None,
         };
         let mut newest = None;
@@ -128,7 +118,7 @@ impl Checkpoints {
 
     /// Gives `run` its writer, and finds the newest good checkpoint.
     fn open(&self, run: &mut Run) -> Result<Option<(Checkpoint, State)>> {
-        let Restored { newest, damaged } = if !check::is_on(&run.worker) {
+        let restored = if !check::is_on(&run.worker) {
             let mut store = Store::open(&self.folder, self.options)?;
             let restored = store.restore()?;
             run.writer = Some(Writer::new(store));
@@ -138,11 +128,8 @@ impl Checkpoints {
         } else {
             return Ok(None);
         };
-        let instead = if newest.is_some() { "using an earlier one" } else { "starting afresh" };
-        for error in damaged {
-            run.worker.note(&with_causes(&error).replacen('\n', &format!("; {instead}\n"), 1));
-        }
-        Ok(newest)
+        restored.notes().iter().for_each(|line| run.worker.note(line));
+        Ok(restored.newest)
     }
 }
 
@@ -153,13 +140,12 @@ impl Checkpoints {
 pub struct Run {
     worker: Worker,
     folder: PathBuf,
-    every: Every,
+    schedule: Schedule,
     writer: Option<Writer>,
     stop: Option<StopRequest>,
     step: u64,
     /// The step of the last checkpoint.
     saved: Option<u64>,
-    saved_at: Instant,
     resumed_from: Option<PathBuf>,
 }
 
@@ -204,13 +190,9 @@ impl Run {
         if let Some(writer) = &mut self.writer {
             writer.poll()?;
         }
-        let is_due = match self.every {
-            Every::Steps(steps) => self.step.is_multiple_of(steps),
-            Every::Time(time) => self.worker.leads() && self.saved_at.elapsed() >= time,
-        };
         Ok(match &self.stop {
             Some(stop) if stop.is_made() => STOP,
-            _ if is_due => SAVE,
+            _ if self.worker.leads() && self.schedule.is_due(self.step) => SAVE,
             _ => GO_ON,
         })
     }
@@ -236,7 +218,7 @@ impl Run {
             worker.together(written, "saving a checkpoint")
         });
         recorder.end(mark, Phase::Saving);
-        self.saved_at = Instant::now();
+        self.schedule.saved(step);
         outcome.map(drop)
     }
 
@@ -248,7 +230,7 @@ impl Run {
     ) -> Result<()> {
         let restore = |name: &str, object: &mut dyn Stateful| {
             let names = state.objects.iter().map(|(name, _)| name);
-            let names: Vec<_> = names.filter(|&name| name != GENERATOR).collect();
+            let names: Vec<_> = names.filter(|&name| name != PROGRESS).collect();
             let saved = state.get(name).ok_or_else(|| format!("it holds only {names:?}").into());
             saved.and_then(|saved| object.restore(saved)).map_err(|why| Error::Misfit {
                 checkpoint: path.to_owned(),
@@ -259,8 +241,9 @@ impl Run {
         for (name, object) in objects {
             restore(name, &mut **object)?;
         }
-        restore(GENERATOR, &mut *self.worker.generator())?;
+        restore(PROGRESS, &mut *self.worker.generator())?;
         (self.step, self.saved) = (state.step, Some(state.step));
+        self.schedule.saved(state.step);
         self.resumed_from = Some(path.to_owned());
         Ok(())
     }
@@ -278,7 +261,7 @@ impl Drop for Run {
 
 fn gather_state(worker: &Worker, step: u64, objects: &[(&str, &dyn Stateful)]) -> Result<State> {
     let generator = *worker.generator();
-    let objects = objects.iter().copied().chain([(GENERATOR, &generator as &dyn Stateful)]);
+    let objects = objects.iter().copied().chain([(PROGRESS, &generator as &dyn Stateful)]);
     objects.into_iter().try_fold(State::at(step), |state, (name, object)| {
         let value = object.state().map_err(|why| abreast_store::Error::Unstorable {
             what: format!("the object `{name}`"),

@@ -1,43 +1,11 @@
-"""When to save: every so many steps or seconds, or because the run has been asked to stop."""
+"""Hears a scheduler's request to stop, which the run obeys at its next boundary."""
 
 import signal
 import threading
-import time
-from numbers import Integral
 from types import FrameType
 from typing import Any
 
-from abreast._native.store import parse_seconds
-
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-
-
-class Schedule:
-    def __init__(self, every: int | str) -> None:
-        self._steps = self._seconds = 0.0
-        if isinstance(every, str):
-            if every.strip().isdecimal():
-                raise ValueError(
-                    f"every={every!r} could be steps or seconds; write every={int(every)} for "
-                    f'steps, or every="{int(every)}s"'
-                )
-            self._seconds = parse_seconds(every)
-        elif isinstance(every, Integral) and not isinstance(every, bool):
-            self._steps = int(every)
-        if self._steps <= 0 and self._seconds <= 0:
-            raise ValueError(
-                f'`every` must be a positive number of steps, or a time such as "10min"; '
-                f"got {every!r}"
-            )
-        self.saved(0)
-
-    def saved(self, step: int) -> None:
-        self._step, self._time = step, time.monotonic()
-
-    def is_due(self, step: int) -> bool:
-        if self._steps:
-            return step // self._steps > self._step // self._steps
-        return step > self._step and time.monotonic() - self._time >= self._seconds
 
 
 class StopRequest:
