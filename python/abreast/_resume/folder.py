@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from abreast._native import store
 from abreast._report import note
+from abreast._resume.staging import Staging
 from abreast._resume.team import Team
-from abreast._resume.values import Staging, lower
+from abreast._resume.values import lower
 
 _RESCUE_PATIENCE_SECONDS = 600.0
 _WORTH_RESERVING_BYTES = 64 << 20

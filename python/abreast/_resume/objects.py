@@ -9,7 +9,8 @@ from abreast._native.store import PROGRESS, Saved
 from abreast._report import note
 from abreast._resume import generators
 from abreast._resume.parts import Part, snapshot
-from abreast._resume.values import Staging, lift, lower
+from abreast._resume.staging import Staging
+from abreast._resume.values import lift, lower
 from abreast._resume.weights import Weights
 
 _DIFFERENCES_SHOWN = 5

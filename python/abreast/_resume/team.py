@@ -1,13 +1,10 @@
 """The workers of a run as far as checkpoints go: one of them writes, and all share its fate."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from abreast._errors import CheckpointError
 from abreast._place import is_alone, rank, workers
 from abreast._transport import connect
-
-T = TypeVar("T")
 
 
 class Team:
