@@ -45,7 +45,7 @@ def _reads(reader: Any, iterator: object) -> bool:
     if type(reader) is zip:
         return any(_reads(each, iterator) for each in reader.__reduce__()[1])
     # A progress bar is a generator, and if it is running then it is what asks for the batch.
-    if type(reader) is not GeneratorType or not reader.gi_running:
+    if type(reader) is not GeneratorType or not (reader.gi_running and reader.gi_frame):
         return False
     return str(reader.gi_frame.f_globals.get("__name__")).startswith(("tqdm.", "rich."))
 
