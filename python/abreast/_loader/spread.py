@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
-from inspect import unwrap
 from typing import Any
 
 import torch
@@ -18,12 +17,13 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from abreast import _generators
 from abreast._errors import AbreastError
+from abreast._intercept import iterates_as_dataloader
 from abreast._loader import reach
-from abreast._loader.changes import swap_states
+from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
 from abreast._loader.packing import CannotSend, is_lazy, pack, unpack
-from abreast._loader.post import Outcome, first_problem, in_company, leads
 from abreast._native import comm
+from abreast._outcome import Outcome, first_problem
 from abreast._place import alone, rank, workers
 from abreast._report import script_line
 from abreast._split import meter
@@ -48,9 +48,7 @@ def why_not_spread(loader: Any) -> str | None:
         return "the rows of a stream cannot be loaded separately"
     if loader.batch_sampler is None:
         return "with `batch_size=None` the dataset gives whole batches"
-    kind = type(loader)
-    has_own_iter = unwrap(kind.__iter__) is not unwrap(DataLoader.__iter__)
-    if has_own_iter or kind._get_iterator is not DataLoader._get_iterator:
+    if not iterates_as_dataloader(loader):
         return f"{type(loader).__name__} iterates in its own way"
     return None
 
@@ -157,7 +155,7 @@ class _Samples(Dataset[Any]):
         try:
             yield seed
         finally:
-            swap_states(states)
+            _generators.swap_states(states)
 
 
 class Spread:

@@ -1,7 +1,6 @@
 """A run's folder of checkpoints. The lead holds its lock and writes; all learn the result."""
 
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from abreast._native import store
 from abreast._report import note
+from abreast._resume.staging import Staging
 from abreast._resume.team import Team
-from abreast._resume.values import Staging, lower
+from abreast._resume.values import lower
 
-_PATIENCE_SECONDS = 1.0
 _RESCUE_PATIENCE_SECONDS = 600.0
 _WORTH_RESERVING_BYTES = 64 << 20
 
@@ -40,10 +39,9 @@ class Folder:
         def find() -> str | None:
             nonlocal saved
             if self._team.leads:
-                self._writer, saved, damaged = store.open(self.path, self._keep, _PATIENCE_SECONDS)
-                instead = f"using `{saved.path.name}`" if saved else "none is good; starting afresh"
-                for line in damaged:
-                    note(f"{line}; {instead}")
+                self._writer, saved, notes = store.open(self.path, self._keep)
+                for line in notes:
+                    note(line)
             return str(saved.path) if saved else None
 
         def read() -> None:
@@ -70,8 +68,10 @@ class Folder:
     def stage(self, contents: Callable[[], Contents]) -> None:
         """Copies the state, which is the only part of a save that training waits for."""
         # Only the lead reads the state, and reading a tensor that is split takes all workers.
-        if self._team.has_others and (escape := sys.modules.get("abreast._split.escape")):
-            escape.join_held()
+        if self._team.has_others:
+            from abreast._split.escape import join_held  # One worker never pays for this import.
+
+            join_held()
 
         def copy() -> None:
             if self._writer:

@@ -7,12 +7,9 @@ tensors. Any other type is taken apart here into a `Typed`. These names are part
 import ctypes
 import dataclasses
 import enum
-import mmap
 import sys
-import threading
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -28,88 +25,8 @@ from abreast._native.store import Typed
 UNSET: Any = object()
 """Stands for a lazy layer's tensor that had no value yet."""
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES = {getattr(torch, name) for name in store.DTYPES}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-_MADV_WIPEONFORK = 18
-
-
-class Staging:
-    """Memory for copies of tensors, so that training goes on while they are written.
-
-    It is kept from one save to the next, as touching fresh pages takes longer than the copy.
-    """
-
-    _CHUNK_BYTES = 32 << 20
-
-    def __init__(self) -> None:
-        self._chunks: list[Tensor] = []
-        self._touching: threading.Thread | None = None
-        self.reset()
-
-    def reserve(self, sizes: Iterable[int]) -> None:
-        """Gets the memory for tensors of these sizes ready in the background."""
-        self.reset()
-        for size in sizes:
-            self._take(size)
-        self._touching = threading.Thread(target=_touch, args=[list(self._chunks)], daemon=True)
-        self._touching.start()
-
-    def reset(self) -> None:
-        """Makes all memory available again. Nothing may still be reading the copies."""
-        if self._touching:
-            self._touching.join()
-        self._index = self._used = 0
-
-    def copy(self, tensor: Tensor) -> store.Tensor:
-        memory = self._take(tensor.nbytes)
-        memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        dtype = _DTYPE_NAMES[tensor.dtype]
-        return store.Tensor(dtype, list(tensor.shape), memory, memory.data_ptr(), memory.nbytes)
-
-    def _take(self, size: int) -> Tensor:
-        if self._used and self._used + size > len(self._chunks[self._index]):
-            self._index, self._used = self._index + 1, 0
-        if self._index == len(self._chunks) or size > len(self._chunks[self._index]):
-            self._chunks[self._index : self._index + 1] = [_map(max(size, self._CHUNK_BYTES))]
-        start = self._used
-        self._used += -(-size // 64) * 64
-        return self._chunks[self._index][start : start + size]
-
-
-def _touch(chunks: list[Tensor]) -> None:
-    for chunk in chunks:
-        ctypes.memset(chunk.data_ptr(), 0, chunk.nbytes)
-
-
-def _map(size: int) -> Tensor:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Loader processes would otherwise share these pages, and each save would have to copy them.
-    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-        with suppress(OSError):
-            memory.madvise(advice)
-    with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) -> Any:
@@ -135,7 +52,7 @@ def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) 
         return Typed("OrderedDict", entries) if kind is OrderedDict and depth else entries
     if isinstance(value, Tensor) and not is_lazy(value):
         value = _whole(value).detach()
-        if value.layout is torch.strided and value.dtype in _DTYPE_NAMES and not value.is_meta:
+        if value.layout is torch.strided and value.dtype in _DTYPES and not value.is_meta:
             return copy(value)
     parts = _take_apart(value)
     if parts is None:
@@ -231,7 +148,7 @@ def lift(value: Any) -> Any:
         case dict():
             return {lift(key): lift(item) for key, item in value.items()}
         case store.Tensor():
-            tensor = torch.empty(value.shape, dtype=_DTYPES[value.dtype], device="cpu")
+            tensor = torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="cpu")
             ctypes.memmove(tensor.data_ptr(), value.address, tensor.nbytes)
             return tensor
         case Typed() if value.name in _ASSEMBLERS:
