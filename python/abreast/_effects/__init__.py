@@ -8,7 +8,7 @@ from types import ModuleType
 
 from abreast._effects import one_wandb_run, shared_paths
 from abreast._effects.address import run_name
-from abreast._effects.imports import after_import
+from abreast._imports import after_import
 from abreast._place import rank, workers
 
 

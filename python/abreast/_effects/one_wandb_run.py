@@ -4,7 +4,7 @@ import os
 from functools import wraps
 from typing import Any
 
-from abreast._effects.imports import after_import
+from abreast._imports import after_import
 
 
 def disable() -> None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from abreast._effects.imports import after_import
+from abreast._imports import after_import
 from abreast._report import note, script_line
 
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

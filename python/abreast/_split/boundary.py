@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _record
-from abreast._effects.imports import after_import
 from abreast._errors import AbreastError
+from abreast._imports import after_import
 from abreast._place import is_alone, workers
 from abreast._report import note, script_line
 from abreast._split import call, planning, sites, survey

@@ -11,7 +11,7 @@ import sys
 import threading
 
 from abreast import _board, _check, _effects, _gpu, _record, _transport
-from abreast._effects.imports import after_import
+from abreast._imports import after_import
 from abreast._native import cli
 from abreast._place import place
 from abreast._worker import forking, launcher, preload, seeds, terminal

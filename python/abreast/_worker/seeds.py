@@ -5,7 +5,7 @@ import os
 import random
 from types import ModuleType
 
-from abreast._effects.imports import after_import
+from abreast._imports import after_import
 
 
 def sow(seed: int) -> None:
