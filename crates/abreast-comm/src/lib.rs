@@ -31,6 +31,7 @@
 mod attendance;
 mod background;
 mod barrier;
+pub mod board;
 mod cores;
 mod element;
 mod error;

@@ -4,6 +4,8 @@
 //! On a system other than Linux there are no submodules, so that the package still installs.
 
 #[cfg(target_os = "linux")]
+mod board;
+#[cfg(target_os = "linux")]
 mod check;
 #[cfg(target_os = "linux")]
 mod cli;
@@ -29,6 +31,7 @@ const SUBMODULES: &[(&str, Register)] = &[];
 
 #[cfg(target_os = "linux")]
 const SUBMODULES: &[(&str, Register)] = &[
+    ("board", board::register),
     ("check", check::register),
     ("cli", cli::register),
     ("cluster", cluster::register),

@@ -8,26 +8,13 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 use std::str::FromStr;
 
 use abreast_comm::Group;
+use abreast_comm::board::Row;
 use abreast_record::Recorder;
 
 use crate::{Error, Result};
-
-const ROW_BYTES: usize = 64;
-
-/// A word of a worker's row on the launcher's board.
-#[derive(Clone, Copy, Debug)]
-pub enum Word {
-    /// One more than the steps finished.
-    Step = 0,
-    /// Not 0 while the others are meant to wait for this worker.
-    Alone = 1,
-    /// Not 0 while a checkpoint is being written.
-    Saving = 3,
-}
 
 /// How a program ended, if not well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,8 +45,8 @@ impl Ending {
 /// With no launcher, all that it is told is dropped.
 #[derive(Debug, Default)]
 pub struct Launcher {
-    rank: usize,
-    board: Option<File>,
+    /// Keeps the launcher from taking a wait for a hang.
+    pub row: Row,
     messages: Option<File>,
     /// Feeds `abreast top` and `abreast report`.
     pub recorder: Recorder,
@@ -78,26 +65,12 @@ impl Launcher {
             why: format!("names a group that cannot be joined: {error}"),
         })?;
         let board = inherited("ABREAST_BOARD_FD", true)?;
+        // The board only sharpens the launcher's messages.
+        let row = board.and_then(|board| Row::open(board.as_fd(), rank).ok()).unwrap_or_default();
         let messages = inherited("ABREAST_MESSAGES_FD", false)?;
         let has_gpu = env::var_os("ABREAST_DEVICE").is_some_and(|device| device == "cuda");
         let recorder = Recorder::from_environment();
-        Ok(Some((group, Self { rank, board, messages, recorder, has_gpu })))
-    }
-
-    pub fn show(&self, word: Word, value: u64) {
-        if let Some(board) = &self.board {
-            let offset = self.rank * ROW_BYTES + word as usize * size_of::<u64>();
-            // The board only sharpens the launcher's messages.
-            let _ = board.write_all_at(&value.to_ne_bytes(), offset as u64);
-        }
-    }
-
-    /// Shows `word` while `work` runs, so that the launcher does not take the wait for a hang.
-    pub fn showing<T>(&self, word: Word, work: impl FnOnce() -> T) -> T {
-        self.show(word, 1);
-        let outcome = work();
-        self.show(word, 0);
-        outcome
+        Ok(Some((group, Self { row, messages, recorder, has_gpu })))
     }
 
     /// Hands `text` to the launcher, which shows one copy of the first fault, or else prints it.

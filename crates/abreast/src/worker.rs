@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use abreast_comm::board::Activity;
 use abreast_comm::{Element, Group, Reduction};
 use abreast_record::{Event, Phase};
 
 use crate::draws::Generator;
 use crate::error::with_causes;
-use crate::launcher::{self, Ending, Launcher, Word};
+use crate::launcher::{self, Ending, Launcher};
 use crate::{BoxError, Draws, Error, Result, Shares};
 
 /// One of a run's workers. A clone is the same worker.
@@ -148,7 +149,8 @@ impl Worker {
     pub fn once(&self, tag: &str, work: impl FnOnce() -> Result<(), BoxError>) -> Result<()> {
         // Otherwise a worker that is still reading a file could see the lead replace it.
         self.barrier(tag)?;
-        let done = if self.leads() { self.launcher().showing(Word::Alone, work) } else { Ok(()) };
+        let row = &self.launcher().row;
+        let done = if self.leads() { row.showing(Activity::Alone, work) } else { Ok(()) };
         let failed = |error: BoxError| Error::Failed { rank: 0, message: with_causes(&*error) };
         self.together(done.map(|()| Vec::new()).map_err(failed), tag).map(drop)
     }

@@ -1,3 +1,4 @@
+from . import board as board
 from . import check as check
 from . import cli as cli
 from . import cluster as cluster

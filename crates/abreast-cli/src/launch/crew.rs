@@ -6,9 +6,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use abreast_comm::Segment;
+use abreast_comm::board::Board;
 use rustix::process::Pid;
 
-use super::board::Board;
 use super::input::Relay;
 use super::keeper::{Keeper, Plan, WorkerPlan};
 use super::lines::Lines;
@@ -46,7 +46,7 @@ impl Crew {
         context: &Context,
     ) -> Result<Self, Failure> {
         let count = seats.len();
-        let (segment, board) = (Segment::create(count)?, Board::new(count)?);
+        let (segment, board) = (Segment::create(count)?, Board::create(count)?);
         let (relay, inputs) = Relay::open(count)?;
         // The workers' ends, which the launcher closes once the keeper has them.
         let mut lent = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use abreast_comm::board::Doing;
 use rustix::process::WaitStatus;
 use serde::{Deserialize, Serialize};
 
@@ -24,19 +25,6 @@ pub enum Event {
     Signalled { signal: i32 },
     /// Time has passed. Carries what the workers are doing, by rank.
     Tick { doing: Vec<Doing> },
-}
-
-/// What a worker says of itself on the board.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Doing {
-    /// The steps that it has finished, if its script counts them with `abreast.resume`.
-    pub step: Option<u64>,
-    /// It runs code that the others are meant to wait for, such as `abreast.once`.
-    pub alone: bool,
-    /// It waits for someone to type.
-    pub prompting: bool,
-    /// It is writing a checkpoint.
-    pub saving: bool,
 }
 
 /// A line from a worker.

@@ -9,7 +9,6 @@
 //! decisions, `ending` finds the cause of its end, and the `keeper` leaves no process behind.
 
 mod attempt;
-mod board;
 mod chronicle;
 mod crew;
 mod ending;

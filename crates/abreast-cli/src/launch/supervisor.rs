@@ -6,13 +6,14 @@
 
 use std::time::Duration;
 
+use abreast_comm::board::Doing;
 use abreast_core::units::format_duration;
 use signal_hook::consts::{
     SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
 };
 
 use super::ending::{Ending, Fate, Worker};
-use super::event::{Doing, Event, Status};
+use super::event::{Event, Status};
 use super::signals;
 use super::watchdog::Alarm;
 use crate::{Exit, say};

@@ -7,8 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use abreast_comm::Attendance;
-
-use super::event::Doing;
+use abreast_comm::board::Doing;
 
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 /// Before their first meeting workers load libraries and data, each at its own pace.

@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use abreast_comm::board::Activity;
 use abreast_record::{Event, Phase};
 use abreast_store::{Checkpoint, Options, Restored, State, Store, Value, Writer};
 
@@ -19,7 +20,7 @@ pub use self::stateful::Stateful;
 use self::stop::StopRequest;
 use crate::draws::Generator;
 use crate::error::with_causes;
-use crate::launcher::{Ending, Word};
+use crate::launcher::Ending;
 use crate::{Error, Result, Worker, check};
 
 /// The object that holds the run's random state.
@@ -103,8 +104,9 @@ impl Checkpoints {
             resumed_from: None,
         };
         let mut newest = None;
-        let found =
-            worker.leads().then(|| worker.launcher().showing(Word::Alone, || self.open(&mut run)));
+        let found = worker
+            .leads()
+            .then(|| worker.launcher().row.showing(Activity::Alone, || self.open(&mut run)));
         let path = found.transpose().map(|found| {
             newest = found.flatten();
             let path = newest.as_ref().map(|(checkpoint, _)| checkpoint.path().as_os_str());
@@ -122,7 +124,7 @@ impl Checkpoints {
             worker.note(&format!("resumed from `{path}` at step {step}"));
             worker.launcher().recorder.event(Event::Resumed { step, path });
         }
-        worker.launcher().show(Word::Step, run.step + 1);
+        worker.launcher().row.show_step(run.step);
         Ok(run)
     }
 
@@ -178,7 +180,7 @@ impl Run {
     /// stop, it saves and returns [`Error::Suspended`].
     pub fn end_step(&mut self, objects: &[(&str, &dyn Stateful)]) -> Result<()> {
         self.step += 1;
-        self.worker.launcher().show(Word::Step, self.step + 1);
+        self.worker.launcher().row.show_step(self.step);
         let vote = self.vote().map(|vote| vec![vote]);
         let votes = self.worker.together(vote, &format!("the end of step {}", self.step))?;
         match votes.into_iter().flatten().max() {
@@ -231,7 +233,7 @@ impl Run {
             Ok(Vec::new())
         };
         let mark = recorder.begin();
-        let outcome = worker.launcher().showing(Word::Saving, || {
+        let outcome = worker.launcher().row.showing(Activity::Saving, || {
             let written = self.writer.as_mut().map_or(Ok(Vec::new()), write);
             worker.together(written, "saving a checkpoint")
         });
@@ -270,7 +272,7 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         let Some(mut writer) = self.writer.take() else { return };
-        if let Err(error) = self.worker.launcher().showing(Word::Saving, || writer.wait()) {
+        if let Err(error) = self.worker.launcher().row.showing(Activity::Saving, || writer.wait()) {
             self.worker.note(&format!("the last save failed: {}", Error::from(error)));
         }
     }
