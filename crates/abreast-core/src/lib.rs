@@ -3,6 +3,7 @@
 pub mod units;
 
 pub mod compare;
+pub mod message;
 pub mod planner;
 pub mod shares;
 pub mod tracker;

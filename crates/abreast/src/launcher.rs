@@ -12,6 +12,7 @@ use std::str::FromStr;
 
 use abreast_comm::Group;
 use abreast_comm::board::Row;
+use abreast_core::message::{Kind, Message, Report};
 use abreast_record::Recorder;
 
 use crate::{Error, Result};
@@ -32,12 +33,12 @@ impl Ending {
         if self == Self::Suspended { EX_TEMPFAIL } else { 1 }
     }
 
-    fn kind(self) -> &'static str {
+    fn kind(self) -> Kind {
         match self {
-            Self::Error => "error",
-            Self::OutOfStep => "out_of_step",
-            Self::Echo => "echo",
-            Self::Suspended => "exit",
+            Self::Error => Kind::Error,
+            Self::OutOfStep => Kind::OutOfStep,
+            Self::Echo => Kind::Echo,
+            Self::Suspended => Kind::Exit,
         }
     }
 }
@@ -75,12 +76,12 @@ impl Launcher {
 
     /// Hands `text` to the launcher, which shows one copy of the first fault, or else prints it.
     pub fn report(&self, ending: Ending, text: &str) {
-        let report = serde_json::json!({ "failing": {
-            "kind": ending.kind(),
-            "code": ending.code(),
-            "text": format!("{text}\n"),
-            "signature": text,
-        }});
+        let report = serde_json::json!(Message::Failing(Report {
+            kind: ending.kind(),
+            code: ending.code(),
+            text: format!("{text}\n"),
+            signature: text.to_owned(),
+        }));
         let send = |mut pipe: &File| pipe.write_all(format!("{report}\n").as_bytes()).ok();
         if self.messages.as_ref().and_then(send).is_none() {
             say(text);

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use abreast_comm::board::Doing;
+use abreast_core::message::Message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Pid, Signal};
 use signal_hook::consts::{SIGCONT, SIGKILL, SIGSTOP};
 
 use super::crew::Crew;
 use super::ending::Ending;
-use super::event::{Event, Message, Status};
+use super::event::{Event, Status};
 use super::keeper::News;
 use super::lines::Lines;
 use super::logs::Logs;

@@ -1,8 +1,9 @@
 //! Finds the cause of an attempt's end, among the echoes that one fault sets off.
 
+use abreast_core::message::{Kind, Report};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
-use super::event::{Kind, Report, Status};
+use super::event::Status;
 use crate::Exit;
 
 /// What the supervisor knows of one worker.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use abreast_comm::board::Doing;
+use abreast_core::message::Report;
 use rustix::process::WaitStatus;
 use serde::{Deserialize, Serialize};
 
@@ -25,43 +26,6 @@ pub enum Event {
     Signalled { signal: i32 },
     /// Time has passed. Carries what the workers are doing, by rank.
     Tick { doing: Vec<Doing> },
-}
-
-/// A line from a worker.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Message {
-    /// The lead has forked this worker.
-    Forked {
-        pid: i32,
-    },
-    Failing(Report),
-}
-
-/// How a script ended, in its worker's words.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub struct Report {
-    pub kind: Kind,
-    /// The code that the process will exit with.
-    pub code: u8,
-    /// What Python would have printed.
-    pub text: String,
-    /// The same for two errors of one type that were raised at the same lines.
-    pub signature: String,
-}
-
-/// The ways for a script to end badly, from the most telling to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// It raised an error.
-    Error,
-    /// It called `sys.exit` with a code other than 0.
-    Exit,
-    /// It found that the workers no longer do the same thing.
-    OutOfStep,
-    /// It found that another worker had gone: an echo of that one's fault.
-    Echo,
 }
 
 /// How a process ended.

@@ -239,10 +239,10 @@ impl Supervisor {
 
 #[cfg(test)]
 mod tests {
+    use abreast_core::message::{Kind, Report};
     use proptest::prelude::*;
 
     use super::super::ending::Cause;
-    use super::super::event::{Kind, Report};
     use super::*;
 
     const KILLED: Status = Status::Signal(SIGKILL);

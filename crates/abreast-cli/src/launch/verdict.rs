@@ -2,11 +2,12 @@
 
 use std::io::Write;
 
+use abreast_core::message::Kind;
 use signal_hook::consts::{SIGBUS, SIGKILL};
 
 use super::Output;
 use super::ending::{Cause, Fault};
-use super::event::{Kind, Status};
+use super::event::Status;
 use super::logs::Logs;
 use super::memory::Shortage;
 use crate::{Failure, say};
