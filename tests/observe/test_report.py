@@ -30,7 +30,7 @@ def eventful(tmp_path_factory):
 
 def test_a_run_ends_with_its_speed_its_time_and_the_change_that_would_help(eventful):
     speed, time, advice, more = eventful.done.stderr.splitlines()[-4:]
-    assert re.fullmatch(r"abreast: 1\d steps in .*: [\d.]+ steps/s, [\d.]+ samples/s", speed)
+    assert re.fullmatch(r"abreast: 1\d steps in .* at [\d.]+ steps/s, [\d.]+ samples/s", speed)
     parts = {name: int(n) for name, n in re.findall(r"[:,] ([a-z ]+) (\d+)%", time)}
     assert list(parts)[:5] == [
         *("compute", "exchange", "waiting for data"),

@@ -78,8 +78,11 @@ pub fn closing_lines(record: &Record, summary: &Summary) -> [String; 3] {
     let (start, end) = record.period();
     let steps =
         format!("{} step{}", whole(summary.steps), if summary.steps == 1 { "" } else { "s" });
+    // The rates are of this time alone.
+    let stepping = summary.workers[0].total.seconds.total();
+    let [all, rest, stepping] = [end - start, end - start - stepping, stepping].map(seconds);
     [
-        format!("{steps} in {}: {}", seconds(end - start), speed(summary)),
+        format!("{steps} in {all}: {rest} to start and finish, {stepping} at {}", speed(summary)),
         format!("time: {}", time_parts(&summary.time).join(", ")),
         format!("to go faster: {}", one_line(&summary.advice(record).text)),
     ]
@@ -87,7 +90,27 @@ pub fn closing_lines(record: &Record, summary: &Summary) -> [String; 3] {
 
 #[cfg(test)]
 mod tests {
+    use abreast_record::{Entry, Event};
+
     use super::*;
+
+    #[test]
+    fn the_closing_line_adds_up() {
+        let steps = |time, count, compute| {
+            let seconds = Times { compute, ..Times::default() };
+            let span = Span { count, first: count == 1, seconds, ..Span::default() };
+            Entry { event: Event::Steps(span), time }
+        };
+        let record = Record {
+            launcher: [0.0, 10.0]
+                .map(|time| Entry { event: Event::Log { version: 1 }, time })
+                .into(),
+            workers: [(0, vec![steps(5.0, 1, 3.0), steps(9.0, 2000, 4.0)])].into(),
+            skipped: 0,
+        };
+        let [line, ..] = closing_lines(&record, &Summary::of(&record).unwrap());
+        assert_eq!(line, "2,001 steps in 10 s: 6 s to start and finish, 4 s at 500 steps/s");
+    }
 
     #[test]
     fn numbers_keep_three_digits_and_group_thousands() {
