@@ -43,6 +43,10 @@ impl Advice {
         };
         let lost = part(loss);
         let text = match (limit, summary.straggler) {
+            ("data", _) if is_executable(record) => format!(
+                "loading data takes {lost}; load the next batch on another thread, or prepare \
+                 samples ahead of time"
+            ),
             ("data", _) if is_alone => format!(
                 "loading data takes {lost}; raise the DataLoader's `num_workers`, or prepare \
                  samples ahead of time"
@@ -76,6 +80,10 @@ impl Advice {
         };
         Self { limit, text }
     }
+}
+
+fn is_executable(record: &Record) -> bool {
+    record.launcher.iter().any(|entry| matches!(entry.event, Event::Run { executable: true, .. }))
 }
 
 /// There the host's time outside the model is mostly a wait for the model's kernels.

@@ -28,6 +28,9 @@ pub enum Event {
     Run {
         /// The script or program, with its arguments.
         command: String,
+        /// Whether that is an executable, and so no PyTorch script.
+        #[serde(default)]
+        executable: bool,
         /// The working directory.
         directory: String,
         /// The machine's name.

@@ -170,3 +170,20 @@ fn the_advice_follows_the_largest_loss() {
     assert_eq!(advise(&[waiting, busy, waiting]), ("slowest", Some(1)));
     assert_eq!(advise(&[waiting; 3]), ("slowest", None));
 }
+
+#[test]
+fn only_a_script_is_advised_about_its_dataloader() {
+    let advise = |field: &str| {
+        let folder = tempdir().unwrap();
+        let run = r#""event":"run","command":"","directory":"","host":"","pid":1,"seed":1"#;
+        let line = format!(r#"{{{run},{field}"abreast":"0.1.0","time":1}}"#);
+        fs::write(folder.path().join("events.jsonl"), line).unwrap();
+        let loading = Times { data: 1.0, ..computing(1.0) };
+        Log::open(folder.path(), Some(0)).unwrap().write(span(2, loading)).unwrap();
+        let record = Record::read(folder.path()).unwrap();
+        assert_eq!(record.skipped, 0);
+        summary(folder.path()).advice(&record).text
+    };
+    assert!(advise("").contains("DataLoader"));
+    assert!(advise(r#""executable":true,"#).contains("load the next batch on another thread"));
+}

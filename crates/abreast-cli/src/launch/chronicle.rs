@@ -25,6 +25,7 @@ impl Chronicle {
         let mut chronicle = Self { log, folder };
         chronicle.write(Event::Run {
             command: format!("{program:#}"),
+            executable: !program.is_python(),
             directory: env::current_dir().unwrap_or_default().display().to_string(),
             host: crate::runs::host(),
             pid: std::process::id(),
