@@ -1,18 +1,12 @@
 //! Finds this user's recorded runs.
 
-use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use abreast_record::{Entry, Event, ReadError, Record, Summary};
 use serde_json::{Value, json};
 
-use crate::launch::runs_dir;
+use crate::launch::{is_running, runs_dir};
 use crate::{Exit, Failure, figures, say};
-
-/// This machine's name.
-pub fn host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
 
 /// A run's folder, and what has been read from it.
 #[derive(Clone, Debug)]
@@ -65,8 +59,7 @@ impl Run {
         read: fn(&Path) -> Result<Record, ReadError>,
     ) -> Result<Self, ReadError> {
         // The lock comes first, as the launcher writes its last event before it lets go.
-        let is_held = |folder: File| matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
-        let is_running = File::open(folder).is_ok_and(is_held);
+        let is_running = is_running(folder);
         let record = read(folder)?;
         let ends_in_fault =
             matches!(record.launcher[..], [.., Entry { event: Event::Fault { .. }, .. }, _]);

@@ -5,6 +5,9 @@
 
 use std::{env, fs};
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+
 /// Set by a rank once it has joined its job, so that the programs it starts are not taken for ranks.
 pub const JOINED_VARIABLE: &str = "ABREAST_JOINED";
 const USUAL_PORT: u16 = 29500;
@@ -91,15 +94,13 @@ impl Rank {
     /// It is that of the launcher's process: the nearest ancestor that is not itself this rank.
     pub fn local_name(&self) -> String {
         let own = format!("{}={}", self.variable, self.rank);
-        let mut pid = std::os::unix::process::parent_id().to_string();
+        let mut pid = std::os::unix::process::parent_id() as i32;
         loop {
-            let read = |file| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-            let is_rank = read("environ").split(|&byte| byte == 0).any(|v| v == own.as_bytes());
-            let stat = String::from_utf8_lossy(&read("stat")).into_owned();
-            let fields: Vec<_> = stat.rsplit(')').next().unwrap_or("").split_whitespace().collect();
-            match fields.get(1) {
-                Some(&parent) if is_rank && parent != "0" => pid = parent.to_owned(),
-                _ => return format!("{pid}-{}", fields.get(19).unwrap_or(&"0")),
+            let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            let is_rank = variables.split(|&byte| byte == 0).any(|v| v == own.as_bytes());
+            match Stat::from_file(format!("/proc/{pid}/stat")) {
+                Ok(stat) if is_rank && stat.ppid != 0 => pid = stat.ppid,
+                stat => return format!("{pid}-{}", stat.map_or(0, |stat| stat.starttime)),
             }
         }
     }

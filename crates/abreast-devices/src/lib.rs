@@ -1,4 +1,4 @@
-//! Finds a machine's GPUs and cores, and leases GPUs to runs.
+//! Finds a machine's GPUs, cores and memory, and leases GPUs to runs.
 //!
 //! [`nvml`] lists the cards and [`visible`] narrows the list as CUDA would. [`claim`] decides which
 //! of them a run gets, and holds them with the locks of [`lease`]. [`cluster`] recognises a process
@@ -9,6 +9,8 @@ pub mod cluster;
 pub mod cpu;
 mod gpu;
 pub mod lease;
+pub mod machine;
+pub mod memory;
 pub mod nvml;
 mod ranking;
 pub mod visible;

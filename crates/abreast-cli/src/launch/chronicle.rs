@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use abreast_devices::machine;
 use abreast_record::{Event, FOLDER_VARIABLE, Log, Record, Summary};
 
 use super::Program;
@@ -27,7 +28,7 @@ impl Chronicle {
             command: format!("{program:#}"),
             executable: !program.is_python(),
             directory: env::current_dir().unwrap_or_default().display().to_string(),
-            host: crate::runs::host(),
+            host: machine::name(),
             pid: std::process::id(),
             seed,
             abreast: env!("CARGO_PKG_VERSION").to_owned(),

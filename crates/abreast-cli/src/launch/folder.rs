@@ -1,7 +1,7 @@
 //! Each run has a folder of its own, outside the project. The oldest ones make way for the new.
 
 use std::env;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -39,6 +39,11 @@ impl Folder {
     }
 }
 
+/// Whether the run that has this folder is still going on.
+pub fn is_running(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|dir| matches!(dir.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
 fn prune(runs: &Path) {
     let entries = runs.read_dir().into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
@@ -46,8 +51,7 @@ fn prune(runs: &Path) {
     names.sort_unstable();
     for name in names.iter().rev().skip(RUNS_KEPT) {
         let path = runs.join(name);
-        let is_busy = |dir: File| matches!(dir.try_lock(), Err(std::fs::TryLockError::WouldBlock));
-        if !File::open(&path).is_ok_and(is_busy) {
+        if !is_running(&path) {
             let _ = std::fs::remove_dir_all(path);
         }
     }

@@ -19,7 +19,6 @@ mod input;
 pub(crate) mod keeper;
 mod lines;
 mod logs;
-mod memory;
 mod options;
 mod processes;
 mod program;
@@ -38,6 +37,8 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, IntoRawFd};
 
+use abreast_devices::memory;
+pub use abreast_devices::memory::available as available_memory;
 use signal_hook::consts::{SIGINT, SIGKILL};
 
 use self::attempt::Attempt;
@@ -46,9 +47,9 @@ use self::crew::Crew;
 use self::ending::{Cause, Ending, Fault};
 use self::event::Status;
 use self::folder::Folder;
+pub(crate) use self::folder::is_running;
 pub use self::folder::runs_dir;
 use self::logs::Logs;
-pub use self::memory::available_memory;
 pub use self::options::{BatchNorm, Count, Draws, Options};
 pub use self::program::{Program, Target};
 pub use self::seats::{DeviceOptions, Devices};

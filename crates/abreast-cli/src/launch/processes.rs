@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 /// Helpers that remove a dead process's files from `/dev/shm`, and then exit by themselves.
@@ -20,22 +22,14 @@ pub struct Process {
     pub session: i32,
     parent: i32,
     state: char,
-    threads: u32,
+    threads: i64,
 }
 
 impl Process {
     fn read(pid: Pid) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The command's name comes first, in brackets, and may hold any byte.
-        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let fields: Vec<_> = fields.split_whitespace().collect();
-        Some(Self {
-            pid,
-            state: fields.first()?.chars().next()?,
-            parent: fields.get(1)?.parse().ok()?,
-            session: fields.get(3)?.parse().ok()?,
-            threads: fields.get(17)?.parse().ok()?,
-        })
+        let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+        let Stat { session, ppid: parent, state, num_threads: threads, .. } = stat;
+        Some(Self { pid, session, parent, state, threads })
     }
 
     fn is_dead(&self) -> bool {

@@ -3,13 +3,13 @@
 use std::io::Write;
 
 use abreast_core::message::Kind;
+use abreast_devices::memory::Shortage;
 use signal_hook::consts::{SIGBUS, SIGKILL};
 
 use super::Output;
 use super::ending::{Cause, Fault};
 use super::event::Status;
 use super::logs::Logs;
-use super::memory::Shortage;
 use crate::{Failure, say};
 
 const SAVING_MEMORY: &str = "each worker holds its own copy of the model and of the script's data: \

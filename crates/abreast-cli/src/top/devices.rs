@@ -4,7 +4,7 @@ use std::fs;
 
 use abreast_devices::lease::{Holder, Leases};
 use abreast_devices::nvml::{self, Driver};
-use abreast_devices::{Gpu, cpu};
+use abreast_devices::{Gpu, cpu, memory};
 use serde::Serialize;
 
 use crate::say;
@@ -67,20 +67,15 @@ impl Probe {
 }
 
 fn host() -> Device {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (cores, memory) = (cpu::cores(), read("/proc/meminfo"));
-    let load = read("/proc/loadavg").split(' ').next().and_then(|load| load.parse::<f64>().ok());
-    let bytes = |key| {
-        let line = memory.lines().find_map(|line| line.strip_prefix(key))?;
-        Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
-    };
-    let (total, available) = (bytes("MemTotal:"), bytes("MemAvailable:"));
+    let (cores, (memory_used, memory_total)) = (cpu::cores(), memory::used_and_total().unzip());
+    let loads = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let load = loads.split(' ').next().and_then(|load| load.parse::<f64>().ok());
     Device {
         id: "CPU".to_owned(),
         name: say::count(cores, "core"),
         busy: load.map(|load| (100.0 * load / cores as f64).round().min(100.0) as u32),
-        memory_used: total.zip(available).map(|(total, available)| total.saturating_sub(available)),
-        memory_total: total,
+        memory_used,
+        memory_total,
         status: load.map_or(String::new(), |load| format!("load {load:.1}")),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use abreast_devices::machine;
 use abreast_record::Summary;
 use serde_json::{Value, json};
 
@@ -33,7 +34,7 @@ pub struct Live {
 
 impl Snapshot {
     pub fn take(probe: &Probe) -> Self {
-        let (host, mut runs) = (runs::host(), runs::outlines());
+        let (host, mut runs) = (machine::name(), runs::outlines());
         // Machines may share a home folder.
         runs.retain(|run| run.start().host == host);
         let (running, mut ended): (Vec<_>, _) =

@@ -9,12 +9,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use abreast_core::planner::affordable_workers;
 use abreast_devices::claim::{Amount, Granted};
 use abreast_devices::cluster::Rank;
-use abreast_devices::cpu;
+use abreast_devices::{cpu, memory};
 
 pub use self::options::{DeviceOptions, Devices};
 use self::request::Request;
+use super::Launch;
 use super::options::Count;
-use super::{Launch, available_memory};
 use crate::inventory::{self, Inventory};
 use crate::{Context, Exit, Failure, say};
 
@@ -45,7 +45,7 @@ pub fn choose(launch: &Launch, context: &Context, restarting: bool) -> Result<Se
         Ok(inventory) => inventory,
         Err(place) => {
             let automatic = cpu::cores().min(MOST_AUTOMATIC_CPU_WORKERS);
-            let automatic = affordable_workers(automatic, available_memory().unwrap_or(u64::MAX));
+            let automatic = affordable_workers(automatic, memory::available().unwrap_or(u64::MAX));
             return Ok(on_cpu(if let Count::Exactly(n) = count { n } else { automatic }, place));
         }
     };

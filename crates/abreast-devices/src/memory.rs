@@ -17,15 +17,17 @@ pub struct Watch {
 /// The memory that was not enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    Cgroup { bytes: u64 },
-    Machine { bytes: u64 },
+    /// That of a job or a container, in bytes.
+    Cgroup(u64),
+    /// That of the machine, in bytes.
+    Machine(u64),
 }
 
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (holder, bytes) = match *self {
-            Self::Cgroup { bytes } => ("this job or container may use", bytes),
-            Self::Machine { bytes } => ("this machine has", bytes),
+            Self::Cgroup(bytes) => ("this job or container may use", bytes),
+            Self::Machine(bytes) => ("this machine has", bytes),
         };
         let size = format_size(bytes);
         write!(
@@ -36,6 +38,7 @@ impl fmt::Display for Shortage {
 }
 
 impl Watch {
+    /// Counts the kills from now on.
     pub fn start() -> Self {
         Self::under(Path::new("/"))
     }
@@ -48,13 +51,12 @@ impl Watch {
         let counter = files(["memory.events", "memory.oom_control"])
             .find(|file| field(file, "oom_kill").is_some())
             .unwrap_or_else(|| root.join("proc/vmstat"));
-        let machine = field(&root.join("proc/meminfo"), "MemTotal:").map(|kib| kib << 10);
+        let machine = meminfo(root, "MemTotal:");
         let cgroup = files(["memory.max", "memory.limit_in_bytes"])
             .filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok())
             .filter(|&bytes| machine.is_none_or(|machine| bytes < machine))
             .min();
-        let limit = (cgroup.map(|bytes| Shortage::Cgroup { bytes }))
-            .or(machine.map(|bytes| Shortage::Machine { bytes }));
+        let limit = cgroup.map(Shortage::Cgroup).or(machine.map(Shortage::Machine));
         Self { kills: field(&counter, "oom_kill"), counter, limit }
     }
 
@@ -66,8 +68,14 @@ impl Watch {
 }
 
 /// The bytes that processes may still take, on this machine and within every cgroup's limit.
-pub fn available_memory() -> Option<u64> {
+pub fn available() -> Option<u64> {
     available_under(Path::new("/"))
+}
+
+/// The bytes in use on the whole machine, and those that it has.
+pub fn used_and_total() -> Option<(u64, u64)> {
+    let [total, left] = ["MemTotal:", "MemAvailable:"].map(|name| meminfo(Path::new("/"), name));
+    Some((total?.saturating_sub(left?), total?))
 }
 
 fn available_under(root: &Path) -> Option<u64> {
@@ -84,7 +92,7 @@ fn available_under(root: &Path) -> Option<u64> {
             .map(|name| stat(&format!("total_{name}")).or_else(|| stat(name)).unwrap_or(0));
         Some(limit.saturating_sub(used.saturating_sub(cached.iter().sum())))
     };
-    let machine = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib << 10);
+    let machine = meminfo(root, "MemAvailable:");
     cgroups(root).iter().filter_map(left).chain(machine).min()
 }
 
@@ -98,6 +106,10 @@ fn cgroups(root: &Path) -> Vec<PathBuf> {
         (None, None) => return vec![],
     };
     Path::new(path).ancestors().map(|path| root.join(mount).join(path)).collect()
+}
+
+fn meminfo(root: &Path, name: &str) -> Option<u64> {
+    field(&root.join("proc/meminfo"), name).map(|kib| kib << 10)
 }
 
 fn field(file: &Path, name: &str) -> Option<u64> {
@@ -142,7 +154,7 @@ mod tests {
         assert_eq!(watch.shortage(), None);
 
         write(root, "sys/fs/cgroup/job/step/memory.events", "oom 5\noom_kill 4\n");
-        assert_eq!(watch.shortage(), Some(Shortage::Cgroup { bytes: 2 << 30 }));
+        assert_eq!(watch.shortage(), Some(Shortage::Cgroup(2 << 30)));
         assert_eq!(watch.shortage(), None);
     }
 
@@ -154,6 +166,6 @@ mod tests {
         write(root, "proc/vmstat", "oom_kill 0\n");
         let mut watch = Watch::under(root);
         write(root, "proc/vmstat", "oom_kill 1\n");
-        assert_eq!(watch.shortage(), Some(Shortage::Machine { bytes: 16 << 30 }));
+        assert_eq!(watch.shortage(), Some(Shortage::Machine(16 << 30)));
     }
 }
