@@ -4,9 +4,10 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::fs::Access;
+use serde::de::DeserializeOwned;
 
 use crate::Failure;
 
@@ -57,11 +58,29 @@ impl Context {
             command.arg0("abreast");
             return Ok(command);
         }
-        let words = self.python_words("abreast.__main__")?;
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
-        Ok(command)
+        Ok(command(&self.python_words("abreast.__main__")?, &[]))
     }
+
+    /// Runs `main()` of a module of the Python package, and reads the JSON that it prints last.
+    pub(crate) fn ask_python<T: DeserializeOwned>(&self, module: &str) -> Result<T, Failure> {
+        let output = command(&self.python_words(module)?, &[]).stdin(Stdio::null()).output()?;
+        let last = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or("").to_owned();
+        serde_json::from_str(&last(&output.stdout))
+            .map_err(|_| Failure::new("it cannot be imported").cause(last(&output.stderr)))
+    }
+}
+
+/// The command line `words`, with `variables` set, or removed where there is no value.
+pub(crate) fn command(words: &[OsString], variables: &[(OsString, Option<OsString>)]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    command
 }
 
 /// The program that a shell would start for `name`.

@@ -1,7 +1,7 @@
 //! The GPUs that this process may use: from NVML, or from torch where there is no NVML.
 
+use std::collections::HashSet;
 use std::env;
-use std::process::{Command, Stdio};
 
 use abreast_devices::nvml::{self, Driver};
 use abreast_devices::{Gpu, visible};
@@ -21,7 +21,14 @@ pub enum Inventory {
 
 /// A GPU as `abreast._gpu.count` describes it.
 #[derive(Deserialize)]
+struct Described {
+    name: String,
+    uuid: Option<String>,
+}
+
+/// A GPU that torch has counted.
 pub struct Counted {
+    /// Jobs of a scheduler may all know their cards as number 0, so leases go by this.
     uuid: String,
     name: String,
     /// What a list of visible devices must say to show this one.
@@ -32,7 +39,10 @@ impl Inventory {
     /// Also warns of a mistake in `CUDA_VISIBLE_DEVICES`.
     pub fn open(context: &Context) -> Result<Self, Failure> {
         let Some(driver) = Driver::open().map_err(explain)? else {
-            return Ok(Self::Counted(ask_torch(context).unwrap_or_default()));
+            let described = context.ask_python("abreast._gpu.count").unwrap_or_default();
+            let mut lists = [VISIBLE_TO_HIP, VISIBLE].into_iter().flat_map(env::var);
+            let list = lists.find(|list| !list.is_empty());
+            return Ok(Self::Counted(identify(described, list.as_deref())));
         };
         if let Ok(list) = env::var(VISIBLE)
             && let (shown, Some(mistake)) = visible::narrow(&driver.gpus().map_err(explain)?, &list)
@@ -83,11 +93,18 @@ pub fn showing(list: &str) -> Vec<(String, String)> {
     [VISIBLE].into_iter().chain(for_hip).map(|name| (name.to_owned(), list.to_owned())).collect()
 }
 
-fn ask_torch(context: &Context) -> Option<Vec<Counted>> {
-    let words = context.python_words("abreast._gpu.count").ok()?;
-    let mut command = Command::new(&words[0]);
-    let output = command.args(&words[1..]).stdin(Stdio::null()).output().ok()?;
-    serde_json::from_str(String::from_utf8_lossy(&output.stdout).lines().last()?).ok()
+/// `list` is the list of visible devices under which torch counted.
+fn identify(described: Vec<Described>, list: Option<&str>) -> Vec<Counted> {
+    // Some consumer cards have no UUID of their own.
+    let mut seen = HashSet::new();
+    let are_distinct = described.iter().flat_map(|gpu| &gpu.uuid).all(|uuid| seen.insert(uuid));
+    let counted = |(index, Described { name, uuid }): (usize, Described)| {
+        let listed = list.and_then(|list| list.split(',').nth(index));
+        let entry = listed.map_or(index.to_string(), |entry| entry.trim().to_owned());
+        let uuid = uuid.filter(|_| are_distinct).unwrap_or(format!("number-{entry}"));
+        Counted { uuid: format!("GPU-{uuid}"), name, entry }
+    };
+    described.into_iter().enumerate().map(counted).collect()
 }
 
 fn explain(error: nvml::Error) -> Failure {
@@ -101,4 +118,19 @@ fn explain(error: nvml::Error) -> Failure {
         .hint(hint)
         .hint("pass `--devices cpu` to do without GPUs")
         .exit(Exit::UNAVAILABLE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cards_without_uuids_of_their_own_are_leased_by_their_entries() {
+        let leased_as = |uuids: [Option<&str>; 2], list| {
+            let gpus = uuids.map(|id| Described { name: String::new(), uuid: id.map(Into::into) });
+            identify(gpus.into(), list).into_iter().map(|gpu| gpu.uuid).collect::<Vec<_>>()
+        };
+        assert_eq!(leased_as([Some("a"), None], None), ["GPU-a", "GPU-number-1"]);
+        assert_eq!(leased_as([Some("0"); 2], Some("5, 3")), ["GPU-number-5", "GPU-number-3"]);
+    }
 }

@@ -1,7 +1,6 @@
 """Lists the GPUs that torch sees, for a launcher that has no NVML, as with AMD cards."""
 
 import json
-import os
 import re
 from contextlib import suppress
 from importlib.util import find_spec
@@ -30,17 +29,10 @@ def _may_have_gpus() -> bool:
 def _gpus() -> list[dict[str, str]]:
     import torch
 
-    listed = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = []
-    for index in range(torch.cuda.device_count()):
-        entry = listed.split(",")[index].strip() if listed else str(index)
-        gpu = {"entry": entry, "uuid": f"GPU-number-{entry}", "name": "GPU"}
+    gpus = [{"name": "GPU"} for _ in range(torch.cuda.device_count())]
+    for index, gpu in enumerate(gpus):
         with suppress(Exception):
             properties = torch.cuda.get_device_properties(index)
             gpu["name"] = properties.name
-            # Jobs of a scheduler may all know their cards as number 0, so leases go by this.
-            gpu["uuid"] = f"GPU-{properties.uuid}"
-        gpus.append(gpu)
-    if len({gpu["uuid"] for gpu in gpus}) < len(gpus):  # Some consumer cards have no UUID.
-        gpus = [gpu | {"uuid": f"GPU-number-{gpu['entry']}"} for gpu in gpus]
+            gpu["uuid"] = str(properties.uuid)
     return gpus

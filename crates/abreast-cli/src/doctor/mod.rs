@@ -37,7 +37,7 @@ pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
     for finding in machine::faulty_gpus(&inventory) {
         report("GPUs", finding);
     }
-    let torch = software::Torch::ask(context);
+    let torch = context.ask_python::<software::Torch>("abreast._doctor.build");
     report("torch", software::torch(&torch, &inventory, &gpus));
     report("NCCL", software::nccl(&torch, &gpus));
     report("peer links", machine::links(&gpus));

@@ -1,6 +1,5 @@
 //! The checks that run Python: torch's build, NCCL, and a real exchange between two workers.
 
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use abreast_core::units::format_size;
@@ -37,16 +36,6 @@ struct Measured {
     is_right: bool,
     small_seconds: f64,
     bytes_per_second: u64,
-}
-
-impl Torch {
-    pub fn ask(context: &Context) -> Result<Self, Failure> {
-        let words = context.python_words("abreast._doctor.build")?;
-        let output = Command::new(&words[0]).args(&words[1..]).stdin(Stdio::null()).output()?;
-        let last = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or("").to_owned();
-        serde_json::from_str(&last(&output.stdout))
-            .map_err(|_| Failure::new("it cannot be imported").cause(last(&output.stderr)))
-    }
 }
 
 pub fn torch(

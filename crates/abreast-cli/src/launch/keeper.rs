@@ -15,7 +15,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use super::event::Status;
 use super::lines::Lines;
 use super::{processes, signals, sys};
-use crate::{Context, Exit, Failure};
+use crate::{Context, Exit, Failure, context};
 
 /// What the keeper starts. Descriptors are named by number, as it inherits them all.
 #[derive(Debug, Serialize, Deserialize)]
@@ -178,14 +178,8 @@ fn start(plan: &Plan, socket: &mut UnixStream) -> io::Result<()> {
     let mut group = 0;
     let started_here = if plan.lead_forks { &plan.workers[..1] } else { &plan.workers };
     for (rank, worker) in started_here.iter().enumerate() {
-        let mut command = Command::new(&plan.words[0]);
-        command.args(&plan.words[1..]).process_group(group);
-        for (name, value) in &plan.environment {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
+        let mut command = context::command(&plan.words, &plan.environment);
+        command.process_group(group);
         let [input, output, errors] = worker.streams.map(stream);
         command.envs(&worker.environment).stdin(input?).stdout(output?).stderr(errors?);
         if plan.lead_forks {

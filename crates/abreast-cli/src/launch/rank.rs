@@ -5,12 +5,11 @@
 
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use abreast_devices::cluster::Rank;
 
 use super::{Count, Launch, environment, fresh_seed, seats, sys};
-use crate::{Context, Exit, Failure, say};
+use crate::{Context, Exit, Failure, context, say};
 
 impl Launch {
     /// Replaces this process with the worker of `rank`. It returns only if that fails.
@@ -37,18 +36,12 @@ impl Launch {
         }
 
         let words = self.program.words_under("abreast._cluster.worker", context)?;
-        let mut command = Command::new(&words[0]);
         // The lead's seed is handed round later, but Python takes its hash seed as it starts.
         let hash_seed = self.options.seed.unwrap_or(0);
         let threads = environment::threads(rank.local_size.unwrap_or(1));
-        for (name, value) in environment::common(&self, hash_seed, threads) {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
+        let mut command = context::command(&words, &environment::common(&self, hash_seed, threads));
         let seed = self.options.seed.unwrap_or_else(fresh_seed);
-        command.args(&words[1..]).env("ABREAST_SEED", seed.to_string()).envs(seat.environment);
+        command.env("ABREAST_SEED", seed.to_string()).envs(seat.environment);
         sys::bequeath(&mut command, seat.held.iter().map(AsRawFd::as_raw_fd).collect());
         Err(Failure::from(command.exec()).within(format!("cannot start `{}`", self.program)))
     }
