@@ -134,7 +134,7 @@ def case_two_workers_on_one_card_are_an_error_unless_asked_for():
     tensor = torch.ones(1, device=DEVICE)
     error = raised(abreast.AbreastError, lambda: with_gpus().sum(tensor, "a sum"))
     assert "workers 0, 1 are all on one GPU, cuda:0" in str(error)
-    os.environ["ABREAST_SHARE_DEVICES"] = "1"
+    os.environ["ABREAST_SHARE_DEVICES"] = "True"
     (link := with_gpus()).sum(tensor, "a sum")
     assert (link.route, tensor.item()) == (gpu.THROUGH_HOST, WORKERS)
     gpu.card_of, os.environ["ABREAST_SHARE_DEVICES"] = own, asked

@@ -2,9 +2,11 @@
 
 import sys
 
+import abreast
 import jobs
 import launch
 import pytest
+from abreast._native import cli
 
 
 def test_torchrun_with_a_script_that_has_its_own_process_group(tmp_path):
@@ -59,11 +61,21 @@ def test_stray_variables_and_batch_scripts_make_no_rank(variables):
 
 
 def test_a_rank_that_is_left_alone_says_whom_it_waited_for():
-    env = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "ABREAST_JOIN_TIMEOUT": "1"}
-    env["MASTER_PORT"] = str(jobs.free_port())
+    env = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}
+    env |= {"MASTER_PORT": str(jobs.free_port()), "ABREAST_JOIN_TIMEOUT": "1000 ms"}
     code = "import abreast.backend; print('imported'); abreast.once(print)"
     done = launch.run(sys.executable, "-c", code, env=env, check=False)
     assert done.stdout == "imported\n" and "ranks 1, 2 did not come to 127.0.0.1" in done.stderr
+
+
+def test_a_time_limit_is_a_number_or_a_duration(monkeypatch):
+    def limit(text):
+        monkeypatch.setenv("ABREAST_JOIN_TIMEOUT", text)
+        return cli.time_limit("ABREAST_JOIN_TIMEOUT", 600)
+
+    assert [limit(text) for text in ("", "0", "2.5s", "1e3", "2min")] == [600, 0, 2.5, 1000, 120]
+    with pytest.raises(abreast.AbreastError, match="ABREAST_JOIN_TIMEOUT: `-1` is not a duration"):
+        limit("-1")
 
 
 def test_a_count_that_differs_from_the_launchers_is_refused():

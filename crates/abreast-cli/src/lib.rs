@@ -32,6 +32,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 pub use crate::context::Context;
 pub use crate::exit::Exit;
 pub use crate::failure::{Failure, OrFail};
+pub use crate::settings::{is_on, time_limit};
 
 const EXAMPLES: &str = "\
 Examples:

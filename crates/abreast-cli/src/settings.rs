@@ -5,8 +5,10 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
+use abreast_core::units::parse_duration;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command};
 use toml::{Table, Value};
@@ -15,6 +17,8 @@ use crate::launch::{DeviceOptions, Options};
 use crate::{Failure, say};
 
 const PREFIX: &str = "ABREAST_";
+/// Eleven days, whose milliseconds still fit the 31 bits that sockets and `poll` take.
+const LONGEST_LIMIT: Duration = Duration::from_secs(1_000_000);
 
 /// The words to put after the name of `command`, for flags that were not `given`.
 ///
@@ -42,11 +46,27 @@ pub fn words(command: &Command, given: &ArgMatches) -> Result<Vec<OsString>, Fai
         }
         let key = flag.get_long().expect("only long flags are taken");
         let from_project = || project.as_ref().and_then(|project| project.setting(key));
-        if let Some(setting) = from_environment(key).or_else(from_project) {
+        if let Some(setting) = from_environment(&variable(key)).or_else(from_project) {
             words.extend(setting.word(flag)?);
         }
     }
     Ok(words)
+}
+
+/// Whether `variable` turns a switch on. For a worker, which may have no `abreast run` before it.
+pub fn is_on(variable: &str) -> bool {
+    from_environment(variable).and_then(|setting| setting.switch()).unwrap_or(false)
+}
+
+/// The deadline that `variable` sets for one of a worker's waits, if it is set.
+pub fn time_limit(variable: &str) -> Result<Option<Duration>, String> {
+    let read = |Setting { value, source }| {
+        // `1e3` is no duration, but it is a number.
+        let number = value.trim_end_matches('s').parse().map(Duration::try_from_secs_f64);
+        let limit = if let Ok(Ok(limit)) = number { Ok(limit) } else { parse_duration(&value) };
+        limit.map(|limit| limit.min(LONGEST_LIMIT)).map_err(|why| format!("{source}: {why}"))
+    };
+    from_environment(variable).map(read).transpose()
 }
 
 fn flags_of<T: Args>() -> Vec<Arg> {
@@ -61,14 +81,21 @@ struct Setting {
 }
 
 impl Setting {
+    fn switch(&self) -> Option<bool> {
+        match self.value.to_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Some(true),
+            "0" | "false" | "no" | "off" => Some(false),
+            _ => None,
+        }
+    }
+
     fn word(&self, flag: &Arg) -> Result<Option<OsString>, Failure> {
         let key = flag.get_long().expect("only long flags are taken");
         let wrong = || Failure::usage(format!("`{}` is not valid for {}", self.value, self.source));
         if !flag.get_action().takes_values() {
-            return match self.value.to_lowercase().as_str() {
-                "1" | "true" | "yes" | "on" => Ok(Some(format!("--{key}").into())),
-                "0" | "false" | "no" | "off" => Ok(None),
-                _ => Err(wrong().cause("it is a switch: write `true` or `false`")),
+            return match self.switch() {
+                Some(is_on) => Ok(is_on.then(|| format!("--{key}").into())),
+                None => Err(wrong().cause("it is a switch: write `true` or `false`")),
             };
         }
         let word = format!("--{key}={}", self.value);
@@ -92,11 +119,10 @@ fn variable(key: &str) -> String {
     format!("{PREFIX}{}", key.to_uppercase().replace('-', "_"))
 }
 
-fn from_environment(key: &str) -> Option<Setting> {
-    let source = variable(key);
+fn from_environment(variable: &str) -> Option<Setting> {
     // A file of variables that was saved on Windows leaves a carriage return on each value.
-    let value = env::var_os(&source)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(Setting { value, source })
+    let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then(|| Setting { value, source: variable.to_owned() })
 }
 
 /// Other variables have the prefix too, so only one that is close to a setting is suspect.

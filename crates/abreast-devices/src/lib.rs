@@ -2,10 +2,12 @@
 //!
 //! [`nvml`] lists the cards and [`visible`] narrows the list as CUDA would. [`claim`] decides which
 //! of them a run gets, and holds them with the locks of [`lease`]. [`cluster`] recognises a process
-//! that another launcher has started as one rank of a job. Nothing here creates a CUDA context.
+//! that another launcher has started as one rank of a job, and [`connections`] notices when a
+//! rank on another machine is lost. Nothing here creates a CUDA context.
 
 pub mod claim;
 pub mod cluster;
+pub mod connections;
 pub mod cpu;
 mod gpu;
 pub mod lease;

@@ -1,10 +1,12 @@
-//! `abreast._native.cli`: the command line.
+//! `abreast._native.cli`: the command line, and what a worker needs of the launcher's code.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use abreast_cli::Context;
 use pyo3::prelude::*;
+
+pyo3::import_exception!(abreast._errors, AbreastError);
 
 /// Runs a command line and returns its exit code. `python` will run any script.
 #[pyfunction]
@@ -25,7 +27,22 @@ fn skip_native_exit_handlers() {
     abreast_cli::launch::skip_native_exit_handlers();
 }
 
+/// Whether `variable` turns a switch on.
+#[pyfunction]
+fn is_on(variable: &str) -> bool {
+    abreast_cli::is_on(variable)
+}
+
+/// The seconds that `variable` allows a wait, or else `default`.
+#[pyfunction]
+fn time_limit(variable: &str, default: f64) -> PyResult<f64> {
+    let limit = abreast_cli::time_limit(variable).map_err(AbreastError::new_err)?;
+    Ok(limit.map_or(default, |limit| limit.as_secs_f64()))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(is_on, module)?)?;
+    module.add_function(wrap_pyfunction!(time_limit, module)?)?;
     module.add_function(wrap_pyfunction!(die_with, module)?)?;
     module.add_function(wrap_pyfunction!(skip_native_exit_handlers, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from abreast._errors import AbreastError
+from abreast._native import cli, cluster
 from abreast._report import note
 from abreast._transport import agreed
 from abreast._transport.base import Pending, Transport
@@ -102,7 +103,7 @@ class WithGpus(Transport):
         import torch.distributed as dist
 
         from abreast._transport import self_test
-        from abreast._transport.rendezvous import open_store
+        from abreast._transport.group import open_store
 
         said = self.host.exchange(json.dumps(card_of(device)).encode(), "comparing GPUs")
         cards = [Card(*json.loads(card)) for card in said]
@@ -132,20 +133,18 @@ class WithGpus(Transport):
 def card_of(device: torch.device) -> Card:
     import torch
 
-    from abreast._transport.rendezvous import machine_id
-
     properties = torch.cuda.get_device_properties(device)
     is_slice = "MIG" in properties.name
     # The slices of a card may all give its UUID.
     which = os.environ.get("CUDA_VISIBLE_DEVICES", "") if is_slice else ""
-    return Card(f"{machine_id()} {properties.uuid} {which}", str(device), is_slice)
+    return Card(f"{cluster.machine_identity()} {properties.uuid} {which}", str(device), is_slice)
 
 
 def _are_shared(cards: Sequence[Card]) -> bool:
     """Whether two workers are on one GPU. It is an error unless the user has asked for that."""
     identities = [card.identity for card in cards]
     crowd = max(([r for r, i in enumerate(identities) if i == one] for one in identities), key=len)
-    if len(crowd) > 1 and os.environ.get("ABREAST_SHARE_DEVICES") not in ("1", "true"):
+    if len(crowd) > 1 and not cli.is_on("ABREAST_SHARE_DEVICES"):
         raise AbreastError(
             f"workers {', '.join(map(str, crowd))} are all on one GPU, {cards[crowd[0]].device}\n"
             "  cause: the script names that card, or used CUDA before it imported abreast, or the "

@@ -9,6 +9,7 @@ are held until then, so that the allocator cannot hand them out while NCCL uses 
 """
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast._transport.base import Pending
+from abreast._transport.base import Pending, Transport
 from abreast._transport.shared import unobserved
 
 # All workers have reached a collective before it is enqueued, so only a fault can take this long.
@@ -30,6 +31,18 @@ _SUMMED_AS_THEY_ARE = {
 }
 
 Wait = Callable[[dist.Work], object]
+
+
+def open_store(link: Transport, address: str) -> dist.TCPStore:
+    """A new store that the lead serves at `address` alone, on a free port."""
+    store = None
+    if link.rank == 0:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        door = socket.create_server((address, 0), family=family)
+        port = door.getsockname()[1]
+        store = dist.TCPStore(address, port, is_master=True, master_listen_fd=door.detach())
+    port = int(link.exchange(b"%d" % (store.port if store else 0), "opening a store")[0])
+    return store or dist.TCPStore(address, port)
 
 
 def nccl(store: dist.Store, rank: int, workers: int, device: torch.device) -> Any:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast._errors import WorkerLost
+from abreast._native import cli, cluster
 from abreast._report import script_line
 from abreast._transport import agreed, group
 from abreast._transport.base import Attempt, Pending, Transport, out_of_step
-from abreast._transport.connections import Connections, open_sockets
 from abreast._transport.shared import unobserved
 
 # Every collective begins with one of these from each worker: a digest of the call, and the length
@@ -33,13 +33,13 @@ class Network(Transport):
         """`hosts` names each worker's machine, and `address` is this one's."""
         self.rank, self.workers = rank, len(hosts)
         self._hosts, self._tag, self._loss = hosts, "", ""
-        earlier = open_sockets()
+        self._connections = cluster.Connections(cli.time_limit("ABREAST_LINK_TIMEOUT", 30))
         backend = group.gloo(store, rank, self.workers, address)
-        self._connections = Connections(earlier)
         self._group = group.Group(backend, torch.device("cpu"), self._wait)
         # Gloo's destructor would wait, as Python exits, for a collective that will never end.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._connections.name(self.exchange(self._connections.ends(), "naming the connections"))
+        ends = self.exchange(self._connections.adopt().encode(), "naming the connections")
+        self._connections.name([own.decode() for own in ends])
 
     def sum(self, tensor: Tensor, tag: str) -> None:
         self.start_sum([tensor], tag).wait()

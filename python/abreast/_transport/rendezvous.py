@@ -4,7 +4,6 @@ They meet in one of torch.distributed's stores and tell each other where they ar
 machine go on through shared memory, and others through the network.
 """
 
-import ipaddress
 import json
 import os
 import secrets
@@ -13,17 +12,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from abreast._errors import AbreastError
-from abreast._native import cluster, comm
+from abreast._native import cli, cluster, comm
 from abreast._place import settle_among
 from abreast._report import note
 from abreast._transport.base import Transport
-from abreast._transport.limits import seconds
 from abreast._transport.network import Network
 from abreast._transport.shared import SharedMemory
 
@@ -56,8 +53,8 @@ def assemble(job: cluster.Rank) -> tuple[Transport, str]:
             segment = comm.Segment(job.size)
     own = Arrival(
         socket.gethostname(),
-        machine_id(),
-        _own_address(job.address[0] if job.address else _LOOPBACK),
+        cluster.machine_identity(),
+        cluster.address_towards(job.address[0] if job.address else _LOOPBACK),
         segment.ticket() if segment else "",
         secrets.token_hex(8),
     )
@@ -70,43 +67,19 @@ def assemble(job: cluster.Rank) -> tuple[Transport, str]:
         with suppress(OSError):  # Each rank may be in a container of its own.
             link = SharedMemory(comm.Group.open(arrivals[0].offer, job.rank))
         link = link if all(hall.tell("mapped", "yes" if link else "")) else None
-    address = own.address
-    if _is_loopback(address):
-        # The lead's machine may know its own name as loopback, which the others cannot reach.
-        far = [other.address for other in arrivals if not _is_loopback(other.address)]
-        address = _own_address(far[0]) if far else address
+    address = cluster.address_among(own.address, [other.address for other in arrivals])
     if link is None:
         link = Network(hall.store, job.rank, [other.host for other in arrivals], address)
     # This also keeps the lead, which may serve the store, until nobody reads from that.
     return link, link.exchange(address.encode(), "joining the job")[0].decode()
 
 
-def machine_id() -> str:
-    """Equal for processes that share a kernel and a network."""
-    parts = [socket.gethostname()]
-    with suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-        parts.append(str(Path("/proc/self/ns/net").readlink()))
-    return " ".join(parts)
-
-
-def open_store(link: Transport, address: str) -> dist.TCPStore:
-    """A new store that the lead serves at `address` alone, on a free port."""
-    store = None
-    if link.rank == 0:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        door = socket.create_server((address, 0), family=family)
-        port = door.getsockname()[1]
-        store = dist.TCPStore(address, port, is_master=True, master_listen_fd=door.detach())
-    port = int(link.exchange(b"%d" % (store.port if store else 0), "opening a store")[0])
-    return store or dist.TCPStore(address, port)
-
-
 class _Hall:
     """The store in which one job's ranks meet, and the deadline for that."""
 
     def __init__(self, job: cluster.Rank) -> None:
-        self._job, self._patience, self._start = job, seconds(_DEADLINE, 600), time.monotonic()
+        self._job, self._start = job, time.monotonic()
+        self._patience = cli.time_limit(_DEADLINE, 600)
         self._where = "{}:{}".format(*job.address) if job.address else "this machine"
         # A launcher's store may outlive an attempt at the job, or a script among several.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -199,19 +172,3 @@ def _answers(host: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((host, port), timeout=2):
         return True
     return False
-
-
-def _own_address(towards: str) -> str:
-    """The address from which this machine reaches another. Nothing is sent."""
-    candidates = []
-    with suppress(OSError):
-        candidates = socket.getaddrinfo(towards, 9, type=socket.SOCK_DGRAM)
-    for family, kind, _, _, destination in sorted(candidates, key=lambda found: found[0]):
-        with suppress(OSError), socket.socket(family, kind) as probe:
-            probe.connect(destination)
-            return probe.getsockname()[0]
-    return _LOOPBACK
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback

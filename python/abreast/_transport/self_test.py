@@ -21,7 +21,6 @@ import torch.distributed as dist
 from abreast._native import cli
 from abreast._transport import group
 from abreast._transport.base import Transport
-from abreast._transport.limits import seconds
 
 _WITHOUT_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
 _READY = b"abreast: ready for the trial\n"
@@ -38,7 +37,7 @@ def find_route(
     host: Transport, store: dist.TCPStore, device: torch.device, cards: Sequence[str]
 ) -> Verdict:
     """The same verdict on all workers."""
-    patience = seconds("ABREAST_SELF_TEST_TIMEOUT", 60)
+    patience = cli.time_limit("ABREAST_SELF_TEST_TIMEOUT", 60)
     record = _record_of(cards)
     is_needless = patience == 0 or os.access(record, os.F_OK)
     if host.exchange(b"!" * is_needless, "recalling NCCL's self-test")[0]:
