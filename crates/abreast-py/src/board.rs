@@ -7,8 +7,8 @@ use abreast_comm::board;
 use pyo3::prelude::*;
 
 /// Something that may take long, and is no hang.
-#[pyclass(eq, from_py_object, module = "abreast._native.board")]
-#[derive(Clone, Copy, PartialEq)]
+#[pyclass(frozen, from_py_object, module = "abreast._native.board")]
+#[derive(Clone, Copy)]
 enum Activity {
     #[pyo3(name = "ALONE")]
     Alone,

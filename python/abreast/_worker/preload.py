@@ -6,7 +6,6 @@ torch. If anything before it could matter, each worker imports torch for itself.
 """
 
 import ast
-import atexit
 import gc
 import os
 import sys
@@ -71,9 +70,6 @@ def import_torch(files: list[Path]) -> None:
         gc.enable()
     if not can_fork:
         os.execve(sys.executable, sys.orig_argv, {**os.environ, _SWITCH: "0"})
-    if "triton" in sys.modules:
-        # At exit, its bindings list every object that the collector has not freed as a leak.
-        atexit.register(gc.unfreeze)
 
 
 def early_imports(files: list[Path], project: Path) -> list[str]:
