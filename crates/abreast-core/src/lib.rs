@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod fingerprint;
+pub mod message;
 pub mod planner;
 pub mod shares;
 pub mod tracker;

@@ -1,14 +1,18 @@
-//! Finds a machine's GPUs and cores, and leases GPUs to runs.
+//! Finds a machine's GPUs, cores and memory, and leases GPUs to runs.
 //!
 //! [`nvml`] lists the cards and [`visible`] narrows the list as CUDA would. [`claim`] decides which
 //! of them a run gets, and holds them with the locks of [`lease`]. [`cluster`] recognises a process
-//! that another launcher has started as one rank of a job. Nothing here creates a CUDA context.
+//! that another launcher has started as one rank of a job, and [`connections`] notices when a
+//! rank on another machine is lost. Nothing here creates a CUDA context.
 
 pub mod claim;
 pub mod cluster;
+pub mod connections;
 pub mod cpu;
 mod gpu;
 pub mod lease;
+pub mod machine;
+pub mod memory;
 pub mod nvml;
 mod ranking;
 pub mod visible;

@@ -8,26 +8,14 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 use std::str::FromStr;
 
 use abreast_comm::Group;
+use abreast_comm::board::Row;
+use abreast_core::message::{Kind, Message, Report};
 use abreast_record::Recorder;
 
 use crate::{Error, Result};
-
-const ROW_BYTES: usize = 64;
-
-/// A word of a worker's row on the launcher's board.
-#[derive(Clone, Copy, Debug)]
-pub enum Word {
-    /// One more than the steps finished.
-    Step = 0,
-    /// Not 0 while the others are meant to wait for this worker.
-    Alone = 1,
-    /// Not 0 while a checkpoint is being written.
-    Saving = 3,
-}
 
 /// How a program ended, if not well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +33,12 @@ impl Ending {
         if self == Self::Suspended { EX_TEMPFAIL } else { 1 }
     }
 
-    fn kind(self) -> &'static str {
+    fn kind(self) -> Kind {
         match self {
-            Self::Error => "error",
-            Self::OutOfStep => "out_of_step",
-            Self::Echo => "echo",
-            Self::Suspended => "exit",
+            Self::Error => Kind::Error,
+            Self::OutOfStep => Kind::OutOfStep,
+            Self::Echo => Kind::Echo,
+            Self::Suspended => Kind::Exit,
         }
     }
 }
@@ -58,8 +46,8 @@ impl Ending {
 /// With no launcher, all that it is told is dropped.
 #[derive(Debug, Default)]
 pub struct Launcher {
-    rank: usize,
-    board: Option<File>,
+    /// Keeps the launcher from taking a wait for a hang.
+    pub row: Row,
     messages: Option<File>,
     /// Feeds `abreast top` and `abreast report`.
     pub recorder: Recorder,
@@ -78,36 +66,22 @@ impl Launcher {
             why: format!("names a group that cannot be joined: {error}"),
         })?;
         let board = inherited("ABREAST_BOARD_FD", true)?;
+        // The board only sharpens the launcher's messages.
+        let row = board.and_then(|board| Row::open(board.as_fd(), rank).ok()).unwrap_or_default();
         let messages = inherited("ABREAST_MESSAGES_FD", false)?;
         let has_gpu = env::var_os("ABREAST_DEVICE").is_some_and(|device| device == "cuda");
         let recorder = Recorder::from_environment();
-        Ok(Some((group, Self { rank, board, messages, recorder, has_gpu })))
-    }
-
-    pub fn show(&self, word: Word, value: u64) {
-        if let Some(board) = &self.board {
-            let offset = self.rank * ROW_BYTES + word as usize * size_of::<u64>();
-            // The board only sharpens the launcher's messages.
-            let _ = board.write_all_at(&value.to_ne_bytes(), offset as u64);
-        }
-    }
-
-    /// Shows `word` while `work` runs, so that the launcher does not take the wait for a hang.
-    pub fn showing<T>(&self, word: Word, work: impl FnOnce() -> T) -> T {
-        self.show(word, 1);
-        let outcome = work();
-        self.show(word, 0);
-        outcome
+        Ok(Some((group, Self { row, messages, recorder, has_gpu })))
     }
 
     /// Hands `text` to the launcher, which shows one copy of the first fault, or else prints it.
     pub fn report(&self, ending: Ending, text: &str) {
-        let report = serde_json::json!({ "failing": {
-            "kind": ending.kind(),
-            "code": ending.code(),
-            "text": format!("{text}\n"),
-            "signature": text,
-        }});
+        let report = serde_json::json!(Message::Failing(Report {
+            kind: ending.kind(),
+            code: ending.code(),
+            text: format!("{text}\n"),
+            signature: text.to_owned(),
+        }));
         let send = |mut pipe: &File| pipe.write_all(format!("{report}\n").as_bytes()).ok();
         if self.messages.as_ref().and_then(send).is_none() {
             say(text);

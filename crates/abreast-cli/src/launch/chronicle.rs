@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use abreast_devices::machine;
 use abreast_record::{Event, FOLDER_VARIABLE, Log, Record, Summary};
 
 use super::Program;
@@ -25,8 +26,9 @@ impl Chronicle {
         let mut chronicle = Self { log, folder };
         chronicle.write(Event::Run {
             command: format!("{program:#}"),
+            executable: !program.is_python(),
             directory: env::current_dir().unwrap_or_default().display().to_string(),
-            host: crate::runs::host(),
+            host: machine::name(),
             pid: std::process::id(),
             seed,
             abreast: env!("CARGO_PKG_VERSION").to_owned(),
