@@ -17,14 +17,8 @@ from typing import IO, TextIO
 
 from harness import WORKLOADS, Command, MeasurementFailed, Options
 
-STEPS_A_TURN = {
-    "tiny_mlp": 200,
-    "lenet": 12,
-    "alexnet": 1,
-    "googlenet": 1,
-    "crnn": 2,
-    "transformer": 2,
-}
+MODELS = ["tiny_mlp", "lenet", "alexnet", "googlenet", "crnn", "transformer"]
+STEPS_A_TURN = dict(zip([*MODELS, "few_shot"], [300, 12, 1, 1, 2, 2, 2], strict=True))
 """About a quarter of a second."""
 TURNS_A_SECOND = 4
 # Enough for `-n auto` to have decided.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from harness import Options, Ratio, Table, abreast_run, python
-from turns import STEPS_A_TURN, speedup, take_turns
+from turns import MODELS, speedup, take_turns
 
 
 def measure(options: Options) -> Iterator[Table]:
@@ -15,7 +15,7 @@ def measure(options: Options) -> Iterator[Table]:
     }
     table = Table(["Step, ms", *sides, "against plain"])
     # The worker count is chosen once a run, so each model has runs of its own.
-    for model in options.only or STEPS_A_TURN:
+    for model in options.only or MODELS:
         ours, plain = take_turns(sides, [model], options)[model].values()
         table.add(model, median(ours), median(plain), Ratio(speedup(ours, plain), 0.95))
     yield table

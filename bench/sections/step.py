@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean, median
 
 from harness import Options, Ratio, Table, abreast_run, python, torchrun
-from turns import STEPS_A_TURN, speedup, take_turns
+from turns import MODELS, speedup, take_turns
 
 SHOULD_SCALE = {"lenet", "googlenet", "crnn", "transformer"}
 
@@ -17,7 +17,7 @@ def measure(options: Options) -> Iterator[Table]:
     }
     table = Table(["Step, 2 workers, ms", *sides, "against DDP", "against one thread"])
     gains = []
-    for model, times in take_turns(sides, options.only or list(STEPS_A_TURN), options).items():
+    for model, times in take_turns(sides, options.only or MODELS, options).items():
         ddp, ours, alone = times.values()
         scaling = Ratio(speedup(ours, alone), 1.75 if model in SHOULD_SCALE else None)
         table.add(model, *map(median, times.values()), Ratio(speedup(ours, ddp), 1.0), scaling)

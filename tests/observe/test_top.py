@@ -15,12 +15,13 @@ DEADLINE = 120
 # It records as the torch front does, without the seconds that importing torch takes.
 SCRIPT = """
 import time, abreast
-from abreast._native import record
+from abreast._native import steps
 from abreast._transport import connect
 while True:
     time.sleep(0.2 if abreast.rank() == 1 else 0)
     connect().barrier("a step")
-    record.step(10, 4 if abreast.rank() == 0 else 3)
+    steps.called(10, 4 if abreast.rank() == 0 else 3)
+    steps.optimized(abreast)
 """
 
 

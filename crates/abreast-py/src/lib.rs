@@ -24,6 +24,8 @@ mod planner;
 #[cfg(target_os = "linux")]
 mod record;
 #[cfg(target_os = "linux")]
+mod steps;
+#[cfg(target_os = "linux")]
 mod store;
 #[cfg(target_os = "linux")]
 mod tracker;
@@ -46,6 +48,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("norm", norm::register),
     ("planner", planner::register),
     ("record", record::register),
+    ("steps", steps::register),
     ("store", store::register),
     ("tracker", tracker::register),
 ];

@@ -162,12 +162,6 @@ fn exchanged(nbytes: u64) {
 }
 
 #[pyfunction]
-fn step(samples: u64, rows: u64) -> bool {
-    recorder().trained_on(samples, rows);
-    recorder().step()
-}
-
-#[pyfunction]
 fn device_memory(nbytes: u64) {
     recorder().device_memory(nbytes);
 }
@@ -193,7 +187,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Timed>()?;
     module.add_function(wrap_pyfunction!(open, module)?)?;
     module.add_function(wrap_pyfunction!(exchanged, module)?)?;
-    module.add_function(wrap_pyfunction!(step, module)?)?;
     module.add_function(wrap_pyfunction!(device_memory, module)?)?;
     module.add_function(wrap_pyfunction!(event, module)?)?;
     module.add_function(wrap_pyfunction!(flush, module)?)

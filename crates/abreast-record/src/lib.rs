@@ -33,6 +33,7 @@ mod log;
 mod record;
 mod recorder;
 mod span;
+mod steps;
 mod summary;
 
 pub use advice::Advice;
@@ -41,4 +42,5 @@ pub use log::{LOG_BYTES, Log, VERSION};
 pub use record::{ReadError, Record};
 pub use recorder::{FOLDER_VARIABLE, Mark, Phase, Recorder};
 pub use span::{Span, Times};
+pub use steps::{Batch, Steps};
 pub use summary::{Summary, WorkerSummary};

@@ -16,6 +16,8 @@ const SWITCHES: [&str; 4] =
 /// kernel and faults them in again, page by page, which can take a fifth of a step on the CPU.
 const KEEP_FREED_MEMORY: [(&str, u64); 2] =
     [("MALLOC_TRIM_THRESHOLD_", 1 << 30), ("MALLOC_MMAP_THRESHOLD_", 32 << 20)];
+/// Has it ask for huge pages too. A tensor too large to be kept then takes 1/512 of the faults.
+const HUGE_PAGES: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
 
 /// How many compute threads each worker gets: the user's choice, or an equal part of the cores.
 pub fn threads(workers: usize) -> usize {
@@ -32,8 +34,11 @@ pub fn common(launch: &Launch, seed: u32, threads: usize) -> Vec<(OsString, Opti
     let is_number = |name| env::var(name).is_ok_and(|value| value.trim().parse::<u32>().is_ok());
     let unchosen = THREAD_COUNTS.into_iter().filter(|&name| !is_number(name));
     set.extend(unchosen.map(|name| (name, threads.to_string())));
-    if !KEEP_FREED_MEMORY.iter().any(|(name, _)| env::var_os(name).is_some()) {
-        set.extend(KEEP_FREED_MEMORY.map(|(name, bytes)| (name, bytes.to_string())));
+    let allocator = KEEP_FREED_MEMORY.map(|(name, bytes)| (name, bytes.to_string()));
+    let allocator = allocator.into_iter().chain([(HUGE_PAGES.0, HUGE_PAGES.1.to_owned())]);
+    // Whoever has tuned the allocator is left to do all of it.
+    if allocator.clone().all(|(name, _)| env::var_os(name).is_none()) {
+        set.extend(allocator);
     }
     // Sets of strings must iterate in one order on all workers.
     if !is_number("PYTHONHASHSEED") {
