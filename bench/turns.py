@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice, permutations
 from pathlib import Path
 from statistics import median
 from typing import IO, TextIO
@@ -91,9 +92,11 @@ def take_turns(
                 print(f"measuring {model} ({repeat + 1} of {options.repeats})", file=sys.stderr)
                 for side in running.values():
                     side.run(model, WARM_UP_STEPS)
-                for _ in range(round(TURNS_A_SECOND * options.seconds)):
-                    for name, side in running.items():
-                        times[model][name].append(side.run(model, STEPS_A_TURN[model]))
+                # In every order, since a side may inherit something from the one before it.
+                orders = cycle(permutations(running))
+                for order in islice(orders, round(TURNS_A_SECOND * options.seconds)):
+                    for name in order:
+                        times[model][name].append(running[name].run(model, STEPS_A_TURN[model]))
     return times
 
 

@@ -19,6 +19,8 @@ use crate::{Attempt, Error};
 /// Workers that do equal work come this close together. One that sleeps wakes late and with cold
 /// caches, and so makes the others wait at the next meeting.
 const SPIN: Duration = Duration::from_millis(4);
+/// Between two looks. Reading the clock takes more from a hyperthread next door than pausing does.
+const PAUSES: usize = 8;
 /// How often a sleeping worker looks for dead peers.
 const PATROL: Duration = Duration::from_millis(100);
 
@@ -179,7 +181,7 @@ impl Lane {
                 *began.get_or_insert_with(|| (now, in_background || member.cores.settle(segment)));
             let waited = now - since;
             if may_spin && waited < SPIN {
-                std::hint::spin_loop();
+                (0..PAUSES).for_each(|_| std::hint::spin_loop());
                 return Wait::Spin;
             }
             let left = timeout.map_or(PATROL, |limit| limit.saturating_sub(waited));

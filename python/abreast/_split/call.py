@@ -1,7 +1,7 @@
 """The outermost call into a parallel model: entering it together, and leaving it."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -92,9 +92,12 @@ class _Leaving:
         return self.plain[id(tensor)][1]
 
 
-def _parameter_names(module: nn.Module) -> list[str]:
-    code = getattr(inspect.unwrap(module.forward), "__code__", None)
-    return list(code.co_varnames[1 : code.co_argcount]) if code else []
+def _parameter_names(module: nn.Module) -> Sequence[str]:
+    forward = module.forward
+    if hasattr(forward, "__wrapped__"):
+        forward = inspect.unwrap(forward)
+    code = getattr(forward, "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
 def _named(module: nn.Module, args: Args, kwargs: Kwargs) -> Kwargs:

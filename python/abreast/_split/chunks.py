@@ -242,6 +242,8 @@ def _give_up_from(failed: _History) -> None:
 
 def store(cells: Iterable[Cell]) -> None:
     """Computes the other chunks of `cells`, all in one replay. A summand's are added to it."""
+    if not state.has_chunks:
+        return
     targets = {cell.number: cell for cell in cells if isinstance(cell.history, Node)}
     histories: dict[int, Any] = {number: cell.history for number, cell in targets.items()}
     memories: dict[int, list[Tensor]] = {number: [] for number in targets}

@@ -24,16 +24,24 @@ def _is_held(pointer: "ref[Share]") -> bool:
 
 def _unjoined(wanted: Callable[["ref[Share]", Cell], bool]) -> dict[int, Cell]:
     """The cells for which `wanted` holds, by number. Forgets the shares that are gone or joined."""
-    alive = [(p, share.cell) for p in state.shares if (share := p()) is not None]
-    share = None
-    state.shares[:] = [pointer for pointer, cell in alive if cell.is_local]
-    return {cell.number: cell for p, cell in alive if cell.is_local and wanted(p, cell)}
+    alive, cells = [], {}
+    for pointer in state.shares:
+        cell = getattr(pointer(), "cell", None)
+        if cell is not None and cell.is_local:
+            alive.append(pointer)
+            if wanted(pointer, cell):
+                cells[cell.number] = cell
+    state.shares[:] = alive
+    return cells
 
 
 def _agreed(cells: dict[int, Cell], tag: str) -> list[Cell]:
     """The cells that every worker names. Garbage is not collected everywhere at once."""
     mine = marshal.dumps((state.trail, witness.take(), list(cells)))
-    trails, seen, named = zip(*map(marshal.loads, peers.exchange(mine, tag)), strict=True)
+    votes = peers.exchange(mine, tag)
+    if votes.count(mine) == len(votes):
+        return [cells[number] for number in sorted(cells)]
+    trails, seen, named = zip(*map(marshal.loads, votes), strict=True)
     if len(set(trails)) > 1:
         agreement.stop(f"the operations that they ran before {tag}")
     if not all(witness.agree(seen[0], others) for others in seen[1:]):

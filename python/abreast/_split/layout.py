@@ -65,14 +65,13 @@ class Spec:
     Equal specs are one object (see `spec_of`), which makes them quick keys for cached plans.
     """
 
-    __slots__ = ("dtype", "grain", "layout", "local", "name", "nbytes", "offset", "size", "stride")
-
     def __init__(
         self, size: Ints, stride: Ints, offset: int, dtype: torch.dtype, grain: Ints | None
     ) -> None:
         self.size, self.stride, self.offset, self.dtype = size, stride, offset, dtype
         self.nbytes = math.prod(size) * dtype.itemsize
         self.name = f"{str(dtype).removeprefix('torch.')}{list(size)}"
+        self.full_name = f"{self.name} with strides {stride}"
         self.grain = grain
         """The storage repeats a period in which worker `r` owns `grain[r]` elements."""
         self.layout: Layout | None = None

@@ -77,7 +77,7 @@ class Cell:
             return
         others = self.history.others(self) if self.history else []
         if self.spec.layout is None:
-            peers.sum(flat(self.memory), f"summing {self.spec} with strides {self.spec.stride}")
+            peers.sum(flat(self.memory), f"summing {self.spec.full_name}")
         else:
             self.memory = _gather([self.memory, *others], self.spec)
         self.is_local, self.history = False, None
@@ -92,7 +92,7 @@ def _gather(chunks: list[Tensor], spec: Spec) -> Tensor:
     if (n := len(chunks)) > 1:
         local = torch.cat([flat(c).view(periods, c.numel() // periods) for c in chunks], 1)
         counts = tuple(sum(counts[first : first + n]) for first in range(0, len(counts), n))
-    peers.gather(local, flat(whole), periods, counts, f"joining {spec} with strides {spec.stride}")
+    peers.gather(local, flat(whole), periods, counts, f"joining {spec.full_name}")
     return whole
 
 

@@ -49,7 +49,7 @@ def _forward(
             "`--batch-norm local` or activation checkpointing would be faster"
         )
     per_channel = weight, bias, running_mean, running_var
-    if on_host := host_norm.fitting(part, x, part.strides[0], *per_channel):
+    if on_host := host_norm.fitting(part, x, *per_channel):
         return on_host.forward(x, *per_channel, momentum, eps)
 
     counts = part.values_per_channel
@@ -98,7 +98,7 @@ def _backward(part: Part, *args: Any) -> Any:
     grad = given["grad_out" if "grad_out" in given else "grad_output"]
     invstd = given["save_invstd" if "save_invstd" in given else "save_var"]
     wanted = given.get("output_mask", [True] * 3)
-    if on_host := host_norm.fitting(part, x, part.strides[-1], weight, mean, invstd):
+    if grad.dtype is x.dtype and (on_host := host_norm.fitting(part, x, weight, mean, invstd)):
         return on_host.backward(grad, x, weight, mean, invstd, wanted, part.cut.local_size > 0)
 
     wide = torch.promote_types(x.dtype, torch.float32)

@@ -4,7 +4,9 @@ It takes two calls each way where torch's operations take a dozen, but it has on
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,20 +15,24 @@ from abreast._native import norm
 from abreast._split import chunks
 from abreast._split.kernels.part import Part
 from abreast._split.layout import Ints, contiguous_strides, laid_out
-from abreast._tensors import is_readable, span
+from abreast._tensors import span
 
 # Up to this many values, torch's threads gain less than its dozen operations cost.
 _ONE_THREAD_VALUES = 1 << 17
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PRECISIONS = (torch.float32, torch.float64)
+
+_layers: "WeakKeyDictionary[Part, HostNorm | None]" = WeakKeyDictionary()
 
 
+@dataclass(frozen=True, slots=True)
 class HostNorm:
     """One layer, on the input of one signature."""
 
-    def __init__(self, layer: norm.Layer, channels: int, size: Ints, stride: Ints) -> None:
-        self.layer, self.channels = layer, channels
-        self.geometry = size, stride
-        """Of this worker's rows, as Rust reads and writes them."""
+    layer: norm.Layer
+    channels: int
+    geometry: tuple[Ints, Ints]
+    """The size and the strides of this worker's rows, as Rust reads and writes them."""
+    is_small: bool
 
     def forward(
         self,
@@ -38,7 +44,7 @@ class HostNorm:
         momentum: float,
         eps: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        x, local = self._in_order(x), x.new_empty((2, self.channels))
+        x, local = laid_out(x, *self.geometry), x.new_empty((2, self.channels))
         self.layer.moments(span(x), span(local))
         moments = chunks.stack_over_batch(local, "batch norm's statistics")
         out = x.new_empty_strided(*self.geometry)
@@ -58,7 +64,8 @@ class HostNorm:
         wanted: list[bool],
         has_rows: bool,
     ) -> tuple[Tensor | None, ...]:
-        x, grad, sums = self._in_order(x), self._in_order(grad), x.new_empty((2, self.channels))
+        x, grad = laid_out(x, *self.geometry), laid_out(grad, *self.geometry)
+        sums = x.new_empty((2, self.channels))
         given = span(x), span(grad), (span(mean), span(invstd))
         if has_rows:
             self.layer.gradient_sums(*given, span(sums))
@@ -73,43 +80,34 @@ class HostNorm:
         self.layer.gradients(*given, span(weight), span(sums), [*map(span, grads)])
         return grads
 
-    def _in_order(self, rows: Tensor) -> Tensor:
-        return laid_out(rows.resolve_neg(), *self.geometry)
 
-
-def fitting(part: Part, x: Tensor, whole: Ints, *vectors: Tensor | None) -> HostNorm | None:
-    """The layer, if Rust can run it. `whole` has the strides of all of `x`."""
-    dtype = x.dtype
-    if not x.is_cpu or not (dtype is torch.float32 or dtype is torch.float64):
-        return None
-    if torch.get_num_threads() > 1 and math.prod(part.size) > _ONE_THREAD_VALUES * len(
-        part.cut.counts
-    ):
-        return None
-    found = _layer(part, x.shape, whole, dtype is torch.float64)
-    for vector in vectors:
-        if vector is not None and not (
-            found
-            and type(vector) in _PLAIN
-            and vector.dtype is dtype
-            and vector.numel() == found.channels
-            and is_readable(vector)
-        ):
+def fitting(part: Part, x: Tensor, *vectors: Tensor | None) -> HostNorm | None:
+    """The layer, if Rust can run it. All workers decide alike if they have as many threads."""
+    for tensor in (x, *vectors):
+        if tensor is not None and not tensor.is_cpu:
             return None
-    return found
+    if part not in _layers:
+        _layers[part] = _layer(part, x, vectors)
+    layer = _layers[part]
+    return layer if layer and (layer.is_small or torch.get_num_threads() == 1) else None
 
 
-@lru_cache(maxsize=1 << 10)
-def _layer(part: Part, size: Ints, whole: Ints, is_double: bool) -> HostNorm | None:
+def _layer(part: Part, x: Tensor, vectors: Sequence[Tensor | None]) -> HostNorm | None:
+    """What is looked at here is the same in all calls of a signature."""
+    size, whole = tuple(x.shape), part.strides[-1]
     channels, plane = size[1], math.prod(size[2:])
+    found = {(v.dtype, v.shape, v.is_contiguous()) for v in vectors if v is not None}
+    if x.dtype not in _PRECISIONS or found - {(x.dtype, x.shape[1:2], True)} or 0 in size:
+        return None
     if _is_alike(part.size, whole, contiguous_strides(part.size)):
         stride = contiguous_strides(size)
     elif len(size) > 3 and _is_alike(part.size, whole, _channels_last(part.size)):
         stride, plane = _channels_last(size), 1
     else:
         return None
-    layer = norm.Layer(channels, plane, part.values_per_channel, is_double)
-    return HostNorm(layer, channels, tuple(size), stride) if all(size) else None
+    layer = norm.Layer(channels, plane, part.values_per_channel, x.dtype is torch.float64)
+    is_small = max(part.values_per_channel) * channels <= _ONE_THREAD_VALUES
+    return HostNorm(layer, channels, (size, stride), is_small)
 
 
 def _is_alike(size: Ints, strides: Ints, others: Ints) -> bool:
