@@ -1,16 +1,14 @@
 """`abreast.parallel`."""
 
 import inspect
-import threading
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
-from weakref import ref
 
 from torch import nn
 
-from abreast import _record
-from abreast._cluster import join_with
+from abreast._cluster import join
+from abreast._models import make_parallel
 from abreast._place import workers
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -47,21 +45,9 @@ def parallel(
     _check_count("accumulate", accumulate)
     if max_rows is not None:
         _check_count("max_rows", max_rows)
-    elif workers() == 1:
-        _record.count_rows_of(model)
-        return model
-    join_with(model)
-
-    from abreast._split import boundary, call, gradients
-    from abreast._split.state import state
-
-    state.thread = threading.get_ident()
-    if model in call.models and not (split or whole or max_rows or accumulate > 1):
-        return model  # With the options that it was given before.
-    state.has_chunks |= max_rows is not None
-    boundary.install(call.Model(ref(model), split, whole, max_rows), "", model)
-    if accumulate > 1:
-        gradients.backwards_per_sum.update(dict.fromkeys(model.parameters(), (accumulate, 0)))
+    if workers() > 1 or max_rows is not None:
+        join()
+    make_parallel(model, split, whole, max_rows, accumulate)
     return model
 
 

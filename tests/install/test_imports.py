@@ -15,21 +15,8 @@ FILES = {
     for file in PACKAGE.rglob("*.py")
 }
 
-# The parts that the table leaves out, by a part of their row.
-UNLISTED = {
-    "_worker": ["__main__", "_doctor"],
-    "_parallel": ["abreast", "_cluster", "_gpu", "_unsupported"],
-    "_place": ["_board", "_generators", "_raised"],
-}
-# The imports that break the rule.
-KNOWN = {
-    ("abreast._effects.data_parallel", "abreast"),
-    ("abreast._loader.front", "abreast"),
-    ("abreast._resume", "abreast._check"),
-    ("abreast._split.boundary", "abreast._effects.imports"),
-    ("abreast._split.boundary", "abreast._split.compiled"),
-    ("abreast._split.state", "abreast._split.share"),
-}
+# Pickled loaders name a function in `front` that must call `abreast.loader`.
+KNOWN = {("abreast._loader.front", "abreast")}
 
 
 def imports_of(file):
@@ -48,8 +35,7 @@ def imports_of(file):
 def rows():
     table = (ROOT / "docs/architecture.md").read_text().partition("| `python/abreast/` |")[2]
     cells = re.findall(r"^\| (`.*?) \|", table.partition("\n\n")[0], re.MULTILINE)
-    row = {part: n for n, cell in enumerate(cells) for part in re.findall(r"`(\w+)`", cell)}
-    return {part: row[beside] for beside, parts in UNLISTED.items() for part in parts} | row
+    return {part: n for n, cell in enumerate(cells) for part in re.findall(r"`(\w+)`", cell)}
 
 
 def part_of(module):

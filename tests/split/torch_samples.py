@@ -16,7 +16,7 @@ import torch
 from abreast._split import peers
 from abreast._split.autograd import can_cut, cut
 from abreast._split.layout import Layout
-from abreast._split.share import Share, whole
+from abreast._split.share import Share, unjoined, whole
 from abreast._split.state import state
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -112,7 +112,7 @@ def main(limit, names):
             with contextlib.redirect_stderr(io.StringIO()):
                 found, *counts = check(info, function, limit)
             tried, split = tried + counts[0], split + counts[1]
-            state.shares.clear()
+            unjoined.clear()
             reports = peers.exchange("\n".join(found[:2]).encode(), "collecting faults")
             if report := next(filter(None, reports), None):
                 faults += 1

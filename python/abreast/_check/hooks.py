@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-import abreast
+from abreast import _models
 from abreast._check.recorder import Recorder
 from abreast._place import is_alone
 
@@ -23,7 +23,6 @@ from abreast._place import is_alone
 def attach(recorder: Recorder) -> None:
     plain_call = nn.Module.__call__
     plain_backward = torch.autograd.backward
-    plain_parallel = abreast.parallel
     scope = _Scope()
 
     @wraps(plain_call)
@@ -45,13 +44,10 @@ def attach(recorder: Recorder) -> None:
             plain_backward(tensors, *args, **kwargs)
         recorder.after_backward()
 
-    @wraps(plain_parallel)
-    def parallel(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def meet(model: nn.Module) -> None:
         # The script may call only the model's parts, which are then named as its parts.
-        model = plain_parallel(model, *args, **kwargs)
         if scope.is_outermost():
             recorder.meet(model)
-        return model
 
     @atexit.register
     def end() -> None:
@@ -60,7 +56,7 @@ def attach(recorder: Recorder) -> None:
 
     nn.Module.__call__ = call  # type: ignore[method-assign]
     torch.autograd.backward = backward
-    abreast.parallel = parallel
+    _models.observers.append(meet)
 
 
 class _Scope:

@@ -15,9 +15,6 @@ from abreast._errors import AbreastError
 from abreast._native import cluster
 from abreast._place import is_alone, place
 
-if TYPE_CHECKING:
-    from torch import nn
-
 _has_joined = False
 
 
@@ -32,22 +29,13 @@ def prepare() -> None:
 def join() -> None:
     """Meets the other ranks and agrees on the generators. Only a rank's first call acts."""
     if place().job and not _has_joined:
-        from abreast._cluster.agreeing import take_generators
+        from abreast._agreeing import take_generators
 
         settle_in()
         take_generators()
         # In another thread the script is a function of Ray's, whose process it does not end.
         if threading.current_thread() is threading.main_thread():
             atexit.register(_finish_at_exit)
-
-
-def join_with(model: "nn.Module") -> None:
-    """As `join`, and then gives every rank the lead's weights."""
-    join()
-    if place().job and os.getpid() == place().process and not is_alone():
-        from abreast._cluster.agreeing import take_weights
-
-        take_weights(model)
 
 
 def settle_in() -> None:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-import abreast
+from abreast._models import make_parallel
 from abreast._place import is_alone, workers
 from abreast._report import describe, note, script_frame
 
@@ -38,7 +38,7 @@ def install() -> None:
         plain_init(self, module, [0], None, dim)
         guard.stand_down()
         if isinstance(module, nn.Module) and not is_alone():
-            abreast.parallel(module)
+            make_parallel(module)
 
     @wraps(plain_call)
     def data_parallel(
@@ -107,7 +107,7 @@ class _CountGuard:
                 f"each worker sees one device at {self.line}, "
                 "so the script's models are split without an nn.DataParallel wrapper"
             )
-            abreast.parallel(module)
+            make_parallel(module)
 
     def stop_adopting(self) -> None:
         """The optimizer's hook stays, as torch is iterating over those."""

@@ -94,6 +94,7 @@ def _is_bypassed_by_resume(front: Front) -> bool:
 
 
 def _wrap(original: Any, spread: bool) -> Any:
+    """Pickled loaders name this function, so it stays here though it must import upward."""
     import abreast
 
     return abreast.loader(original, spread=spread)

@@ -9,7 +9,6 @@ import re
 import sys
 import threading
 from functools import cache
-from importlib import import_module
 from typing import Any, cast
 from weakref import ref
 
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 
 from abreast import _record
 from abreast._errors import AbreastError
-from abreast._imports import after_import
 from abreast._place import is_alone, workers
 from abreast._report import note, script_line
 from abreast._split import call, planning, sites, survey
@@ -171,4 +169,3 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def _patch_torch() -> None:
     guard_data_assignment()
     nn.modules.module.register_module_module_registration_hook(_adopt)
-    after_import("torch._dynamo", lambda _: import_module("abreast._split.compiled").install())

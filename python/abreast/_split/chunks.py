@@ -19,7 +19,7 @@ from abreast._errors import AbreastError
 from abreast._split import peers
 from abreast._split.layout import Layout, Spec
 from abreast._split.operation import Args, Kwargs, substitute
-from abreast._split.share import Cell, Share, hold, over
+from abreast._split.share import Cell, Share, hold, over, unjoined
 from abreast._split.state import in_backward, state
 
 # A whole operand up to this size is copied, so that the script may change it afterwards.
@@ -210,7 +210,7 @@ def _replay(last: Iterable[_History], kept: Iterable[int], chunk: int) -> Cells:
 
     cells: Cells = {}
     failed = None
-    before = state.chunk, state.in_call, len(state.shares)
+    before = state.chunk, state.in_call, len(unjoined)
     state.chunk, state.in_call = chunk, True
     try:
         with torch.no_grad(), torch._C._DisableAutocast():
@@ -223,7 +223,7 @@ def _replay(last: Iterable[_History], kept: Iterable[int], chunk: int) -> Cells:
         raise
     finally:
         state.chunk, state.in_call = before[:2]
-        del state.shares[before[2] :]
+        del unjoined[before[2] :]
         if failed:
             _give_up_from(failed)
     return cells
@@ -237,7 +237,7 @@ def _give_up_from(failed: _History) -> None:
         history = share.cell.history if share is not None else None
         return isinstance(history, Node) and history.serial >= failed.serial
 
-    state.shares[:] = [pointer for pointer in state.shares if not is_spoilt(pointer())]
+    unjoined[:] = [pointer for pointer in unjoined if not is_spoilt(pointer())]
 
 
 def store(cells: Iterable[Cell]) -> None:

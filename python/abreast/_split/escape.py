@@ -11,7 +11,7 @@ from weakref import ref
 
 from abreast._place import is_alone, workers
 from abreast._split import agreement, chunks, peers, witness
-from abreast._split.share import Cell, Share
+from abreast._split.share import Cell, Share, unjoined
 from abreast._split.state import SMALL_BYTES, in_backward, state
 
 
@@ -22,16 +22,16 @@ def _is_held(pointer: "ref[Share]") -> bool:
     return share is not None and sys.getrefcount(share) > 2 + (share._use_count() > 1)
 
 
-def _unjoined(wanted: Callable[["ref[Share]", Cell], bool]) -> dict[int, Cell]:
+def _cells_where(wanted: Callable[["ref[Share]", Cell], bool]) -> dict[int, Cell]:
     """The cells for which `wanted` holds, by number. Forgets the shares that are gone or joined."""
     alive, cells = [], {}
-    for pointer in state.shares:
+    for pointer in unjoined:
         cell = getattr(pointer(), "cell", None)
         if cell is not None and cell.is_local:
             alive.append(pointer)
             if wanted(pointer, cell):
                 cells[cell.number] = cell
-    state.shares[:] = alive
+    unjoined[:] = alive
     return cells
 
 
@@ -59,7 +59,7 @@ def _join_agreed(cells: dict[int, Cell], tag: str) -> None:
 def store_held() -> None:
     """Computes all chunks of the gradients and of what the script holds, before weights change."""
     if state.has_chunks:
-        cells = _unjoined(lambda pointer, cell: cell.is_summand or _is_held(pointer))
+        cells = _cells_where(lambda pointer, cell: cell.is_summand or _is_held(pointer))
         chunks.store(_agreed(cells, "computing the other chunks"))
 
 
@@ -72,21 +72,21 @@ def settle(tag: str, spared: Collection[int] = ()) -> None:
             return sums_are_due and cell.number not in spared
         return cell.spec.nbytes <= SMALL_BYTES and _is_held(pointer)
 
-    _join_agreed(_unjoined(wanted), tag)
+    _join_agreed(_cells_where(wanted), tag)
 
 
 def holds_shares() -> bool:
     """Whether the script can reach a share here that is not joined. No collective."""
-    return bool(_unjoined(lambda pointer, cell: cell.is_summand or _is_held(pointer)))
+    return bool(_cells_where(lambda pointer, cell: cell.is_summand or _is_held(pointer)))
 
 
 def join_held() -> None:
     """Joins every share that the script can reach, so that one worker may go on alone."""
     if workers() > 1 and not is_alone():
-        cells = _unjoined(lambda pointer, cell: cell.is_summand or _is_held(pointer))
+        cells = _cells_where(lambda pointer, cell: cell.is_summand or _is_held(pointer))
         _join_agreed(cells, "joining what the script holds")
 
 
 def join_all() -> None:
     """Joins every share, those saved for backward too, so that the other workers may leave."""
-    _join_agreed(_unjoined(lambda pointer, cell: True), "joining all shares")
+    _join_agreed(_cells_where(lambda pointer, cell: True), "joining all shares")

@@ -198,6 +198,10 @@ class Share(Tensor):
         return f"{self.readable()!r}"[:-1] + f", grad_fn=<{type(self.grad_fn).__name__}>)"
 
 
+unjoined: list[ref[Share]] = []
+"""The shares that may still be unjoined; `escape` sorts through them."""
+
+
 def over(cell: Cell, spec: Spec) -> Share:
     """A new tensor on `cell`."""
     offset = cell.start and cell.start * cell.spec.dtype.itemsize // spec.dtype.itemsize
@@ -214,7 +218,7 @@ def over(cell: Cell, spec: Spec) -> Share:
     _guard_memory(share)
     share.cell, share.spec = cell, spec
     if cell.is_local:
-        state.shares.append(ref(share))
+        unjoined.append(ref(share))
     return share
 
 

@@ -3,16 +3,11 @@
 import os
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-from weakref import ref
 
 import torch
 
 from abreast._native import tracker
 from abreast._place import place
-
-if TYPE_CHECKING:
-    from abreast._split.share import Share
 
 # A result up to this size is joined as soon as the script gets it. Reading a larger one is a
 # collective, which every worker must then do; sparing small ones that makes logging safe.
@@ -44,8 +39,6 @@ class State:
     is_checking: bool = False
     """Whether the last call was one of those at which the workers compare all that they can."""
     cells_made: int = 0
-    shares: "list[ref[Share]]" = field(default_factory=list)
-    """The shares that may still be unjoined; `escape` sorts through them."""
 
     def mark(self, digest: int) -> None:
         """Adds an operation to the trail."""

@@ -27,7 +27,7 @@ def install() -> None:
     """Called once the script has imported dynamo, which takes too long to do it unasked."""
     _wrap_backends()
     _trace_shares_as_tensors()
-    for package in ("abreast._split", "abreast._transport", "abreast._record"):
+    for package in ("abreast._split", "abreast._transport", "abreast._record", "abreast._tensors"):
         trace_rules.add(package)
     never = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     eval_frame.set_code_exec_strategy(Share.__torch_dispatch__.__code__, never)

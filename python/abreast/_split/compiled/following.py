@@ -16,9 +16,8 @@ from abreast._native import tracker
 from abreast._split.kernels import KERNELS, ROW_WISE
 from abreast._split.layout import Layout, cut_spec, spec_of
 from abreast._split.operation import Args, Kwargs, Operation, signature
-from abreast._split.share import Origin, Share, from_rows, hold, over
+from abreast._split.share import Origin, Share, from_rows, hold, over, unjoined
 from abreast._split.sites import Entry
-from abreast._split.state import state
 
 RESHAPES = {"view", "_unsafe_view", "expand", "squeeze"}
 _OTHER_VIEWS = {"t", "transpose", "permute", "unsqueeze", "alias", "detach", "slice", "select"}
@@ -46,7 +45,7 @@ class Course:
 def follow(traced: fx.GraphModule, given: list[Layout | None]) -> Course:
     """`given` has the layout of each input that arrives cut."""
     sites: dict[fx.Node, tracker.Site] = {}
-    real_shares = len(state.shares)
+    real_shares = len(unjoined)
     while True:
         try:
             course = _Follower(sites, given).run(traced.graph)
@@ -55,7 +54,7 @@ def follow(traced: fx.GraphModule, given: list[Layout | None]) -> Course:
         except _CutAgain:
             continue
         finally:
-            del state.shares[real_shares:]  # Nothing must try to join those made here.
+            del unjoined[real_shares:]  # Nothing must try to join those made here.
 
 
 def _check_aliases(graph: fx.Graph) -> None:
