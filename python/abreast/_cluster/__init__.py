@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 import traceback
-from typing import TYPE_CHECKING
 
 from abreast._errors import AbreastError
 from abreast._native import cluster
-from abreast._place import is_alone, place
+from abreast._place import place
 
 _has_joined = False
 
