@@ -66,13 +66,13 @@ def rank() -> int:
 
 
 def workers() -> int:
-    """How many workers run the script; 1 under plain `python`, and once `-n auto` has shed them."""
+    """How many workers run the script; 1 under plain `python`. `-n auto` may lower it."""
     return place().workers
 
 
-def go_on_without_the_others() -> None:
-    """From here on, the lead is the one worker of its run."""
-    place().workers = 1
+def go_on_with(workers: int) -> None:
+    """From here on, the run has only its first so many workers."""
+    place().workers = workers
 
 
 def device() -> "torch.device":

@@ -54,6 +54,18 @@ def test_a_run_that_sheds_mid_epoch_ends_as_the_plain_script(plan, steps_togethe
     assert any((tmp_path / "checkpoints").iterdir())
 
 
+def test_a_run_may_shed_some_workers_and_then_more(plain, tmp_path):
+    """Each time at a step's last call, with a graph of the earlier shares still to run backward."""
+    done = abreast_run("--plan", "5,3:2+1+1,15:1+1", SCRIPT, tmp_path)
+    result = json.loads((tmp_path / "result.json").read_text())
+
+    assert result["workers"] == [3] * 4 + [2] * 12
+    for key in ("losses", "weights", "draw"):
+        assert result[key] == pytest.approx(plain[key], rel=1e-9, abs=1e-9), key
+    assert "going on with 3 workers of 5, with shares of 50% + 25% + 25%" in done.stderr
+    assert len(list(tmp_path.glob("exited-*"))) == 2
+
+
 @needs_two_cores
 def test_auto_sheds_for_a_tiny_model_and_its_plan_repeats_the_bits(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -81,7 +93,7 @@ def test_a_count_is_obeyed_however_small_the_model(tmp_path):
     ("words", "complaint"),
     [
         (["--plan", "2,8"], "`8` lacks a `:`"),
-        (["--plan", "3,8:1+1"], "a share for all 3 workers"),
+        (["--plan", "2,8:1+1+1"], "more shares than the 2 workers"),
         (["--plan", "2,8:1", "-n", "3"], "cannot follow `--plan 2,8:1` on 3 workers"),
     ],
 )
@@ -89,3 +101,23 @@ def test_a_wrong_plan_is_refused(words, complaint, tmp_path):
     done = abreast_run(*words, launch.write(tmp_path, "print('ran')"), check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert complaint in done.stderr
+
+
+def test_the_gpus_that_are_kept_start_an_engine_of_their_own(tmp_path, monkeypatch):
+    """Gloo stands in for NCCL."""
+    monkeypatch.setenv("ABREAST_SELF_TEST_TIMEOUT", "0")
+    script = """
+        import os, torch, abreast
+        from abreast._transport import connect, gpu
+
+        gpu.card_of = lambda device: gpu.Card(f"card {abreast.rank()}", "cuda:0", False)
+        link = gpu.WithGpus(connect(), "127.0.0.1", "cpu")
+        link.sum(before := torch.ones(1), "a sum")
+        link.keep(2, "shedding")
+        if abreast.rank() == 2:
+            os._exit(0)
+        link.sum(after := torch.ones(1), "a sum")
+        print(before.item(), after.item(), link.route)
+        link.close()
+    """
+    assert launch.on_workers(3, launch.write(tmp_path, script)).stdout == "3.0 2.0 NCCL\n"

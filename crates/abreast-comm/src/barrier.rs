@@ -93,6 +93,16 @@ impl Barrier {
         Self { per_meeting: workers as u32 * ARRIVAL, reached: 0, bank: 0 }
     }
 
+    /// How many come to a meeting.
+    pub(crate) fn workers(&self) -> usize {
+        (self.per_meeting / ARRIVAL) as usize
+    }
+
+    /// From the next meeting on only so many come. All of them must call it after the same one.
+    pub(crate) fn keep(&mut self, workers: usize) {
+        self.per_meeting = workers as u32 * ARRIVAL;
+    }
+
     /// The bank that this worker may write before the next meeting. All have finished reading it,
     /// because they came to the last meeting.
     pub(crate) fn writable_bank(&self) -> usize {

@@ -49,12 +49,12 @@ impl Cores {
 
     /// Whether this worker has a core to itself, having moved to a free one if need be.
     pub(crate) fn settle(&mut self, segment: &Segment) -> bool {
-        if segment.workers() > self.count(segment) {
+        if segment.members().len() > self.count(segment) {
             return false;
         }
         let rank = self.rank;
         let taken = |cpu: usize| {
-            let mut seats = segment.seats().iter().enumerate();
+            let mut seats = segment.members().iter().enumerate();
             seats.any(|(other, seat)| other != rank && seat.cpu.load(Relaxed) == cpu as u32 + 1)
         };
         if !taken(self.show(segment)) {

@@ -54,7 +54,7 @@ impl Group {
 
     /// How many workers the group has.
     pub fn workers(&self) -> usize {
-        self.segment.workers()
+        self.lane.workers()
     }
 
     /// How many cores the workers that have joined have together, by affinity and cgroup quota.
@@ -188,9 +188,38 @@ impl Group {
         moving::exchange(self.lane()?, message, &Step::new("exchange of messages", tag.into()))
     }
 
+    /// Goes on with the first `workers` alone. The others may then end, and can call nothing more.
+    pub fn keep<'a>(&mut self, workers: usize, tag: impl Into<Tag<'a>>) -> Result<(), Error> {
+        if !(1..=self.workers()).contains(&workers) {
+            return Err(Error::Length {
+                argument: "workers",
+                expected: self.workers(),
+                found: workers,
+            });
+        }
+        self.lane()?.meet(Some(&Step::new("shedding", tag.into()).with_counts(&[workers])))?;
+        if let Some(background) = &self.background {
+            // Behind the sums that all have started.
+            background
+                .run(move |lane| {
+                    lane.keep(workers);
+                    Ok(())
+                })
+                .wait()?;
+        }
+        // Nothing is read after this meeting, so those who stay need not wait for the others again.
+        self.lane.meet(None)?;
+        self.segment.keep(workers);
+        self.lane.keep(workers);
+        Ok(())
+    }
+
     fn lane(&mut self) -> Result<&mut Lane, Error> {
         if self.pid != std::process::id() {
             return Err(Error::Forked { rank: self.rank() });
+        }
+        if self.rank() >= self.workers() {
+            return Err(Error::NoSuchWorker { rank: self.rank(), workers: self.workers() });
         }
         Ok(&mut self.lane)
     }

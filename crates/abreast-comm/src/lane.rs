@@ -55,7 +55,7 @@ pub(crate) struct Member {
 impl Lane {
     /// The caller holds the member's seat, and makes each lane of it once.
     pub(crate) fn new(segment: Arc<Segment>, index: usize, member: Member) -> Self {
-        let barrier = Barrier::new(segment.workers());
+        let barrier = Barrier::new(segment.members().len());
         Self {
             segment,
             index,
@@ -73,7 +73,11 @@ impl Lane {
     }
 
     pub(crate) fn workers(&self) -> usize {
-        self.segment.workers()
+        self.barrier.workers()
+    }
+
+    pub(crate) fn keep(&mut self, workers: usize) {
+        self.barrier.keep(workers);
     }
 
     pub(crate) fn waiting(&self) -> usize {

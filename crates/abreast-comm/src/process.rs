@@ -35,7 +35,7 @@ impl Process {
 
     /// The rank of a worker that joined and has since died, as far as this process can see.
     pub(crate) fn find_dead(&self, segment: &Segment) -> Option<usize> {
-        segment.seats().iter().position(|seat| {
+        segment.members().iter().position(|seat| {
             let pid = seat.pid.load(Acquire);
             if pid == 0 || seat.procfs.load(Relaxed) != self.procfs {
                 return false;

@@ -23,7 +23,7 @@ pub(crate) const LANES: usize = 2;
 pub(crate) const CHUNK_BYTES: usize = 256 << 10;
 
 /// Changes with the layout or the protocol, so that two versions never share a segment.
-const MAGIC: u64 = u64::from_le_bytes(*b"abreast1");
+const MAGIC: u64 = u64::from_le_bytes(*b"abreast2");
 
 /// Keeps a value out of its neighbours' cache lines, and out of the lines fetched with those.
 #[repr(C, align(128))]
@@ -33,6 +33,8 @@ struct Apart<T>(T);
 struct Header {
     magic: AtomicU64,
     workers: AtomicU32,
+    /// The first so many of them are still in the group.
+    members: AtomicU32,
     /// One more than the rank of the first worker that went; 0 while all are there.
     first_gone: AtomicU32,
     /// A bit for each CPU that some worker may run on.
@@ -97,6 +99,7 @@ impl Segment {
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let segment = Segment { map: MmapRaw::map_raw(&fd)?, fd, workers };
         segment.header().workers.store(workers as u32, SeqCst);
+        segment.header().members.store(workers as u32, SeqCst);
         segment.header().magic.store(MAGIC, SeqCst);
         Ok(segment)
     }
@@ -131,8 +134,12 @@ impl Segment {
 
     /// Says that a worker has ended. Whoever waits for the group, now or later, gets an error that
     /// names the first worker so marked. Collectives that all had already reached still finish.
+    /// Nobody misses a worker that the group has [let go](crate::Group::keep).
     pub fn mark_gone(&self, rank: usize) {
         let header = self.header();
+        if (self.members().len()..self.workers).contains(&rank) {
+            return;
+        }
         let _ = header.first_gone.compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst);
         for word in &header.barriers {
             barrier::break_up(&word.0);
@@ -149,6 +156,15 @@ impl Segment {
 
     pub(crate) fn seats(&self) -> &[Seat] {
         &self.header().seats[..self.workers]
+    }
+
+    /// The seats of the workers that are still in the group.
+    pub(crate) fn members(&self) -> &[Seat] {
+        &self.seats()[..self.workers.min(self.header().members.load(SeqCst) as usize)]
+    }
+
+    pub(crate) fn keep(&self, workers: usize) {
+        self.header().members.fetch_min(workers as u32, SeqCst);
     }
 
     pub(crate) fn arrivals(&self, rank: usize) -> &Arrivals {

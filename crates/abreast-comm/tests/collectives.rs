@@ -172,3 +172,25 @@ fn bad_arguments_are_refused() {
     let short = group.gather(&[0u8], &mut [0; 2], 1, &[1, 2], "t").unwrap_err();
     assert_eq!(short.to_string(), "`into` has 2 elements, but 3 are needed");
 }
+
+#[test]
+fn those_who_are_kept_go_on_once_the_others_have_left() {
+    for spare_core in [false, true] {
+        let sums = on_workers(5, |group| {
+            let mut sums = vec![];
+            for workers in [3, 2] {
+                let own = vec![vec![group.rank() as f32 + 1.0; 100_000]];
+                let pending = group.start_sum(own, spare_core, "a bucket").unwrap();
+                group.keep(workers, "shedding").unwrap();
+                sums.push(pending.wait().unwrap()[0][99_999]);
+                if group.rank() >= workers {
+                    assert!(matches!(group.barrier("late"), Err(Error::NoSuchWorker { .. })));
+                    return sums;
+                }
+            }
+            (0..1000).for_each(|_| assert_eq!(group.exchange(b"!", "a vote").unwrap().len(), 2));
+            sums
+        });
+        assert_eq!(sums, [&[15.0, 6.0][..], &[15.0, 6.0], &[15.0, 6.0], &[15.0], &[15.0]]);
+    }
+}

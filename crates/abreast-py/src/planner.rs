@@ -70,6 +70,11 @@ fn decided(decision: Decision) -> Decided {
 }
 
 #[pyfunction]
+fn describe(workers: usize, weights: Vec<u64>) -> String {
+    planner::describe(workers, &weights)
+}
+
+#[pyfunction]
 fn read_plan(text: &str) -> PyResult<Changes> {
     let plan = text.parse::<Plan>().map_err(|error| PyValueError::new_err(error.to_string()))?;
     Ok(plan.changes)
@@ -87,6 +92,7 @@ fn available_memory() -> Option<u64> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Planner>()?;
+    module.add_function(wrap_pyfunction!(describe, module)?)?;
     module.add_function(wrap_pyfunction!(read_plan, module)?)?;
     module.add_function(wrap_pyfunction!(write_plan, module)?)?;
     module.add_function(wrap_pyfunction!(available_memory, module)?)

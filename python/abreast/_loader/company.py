@@ -15,9 +15,13 @@ def in_company() -> bool:
     return workers() > 1 and in_script and not is_alone()
 
 
-@lru_cache(maxsize=1)
 def leads(link: Transport) -> list[int]:
     """For each worker, the first worker whose memory it can map: the lead of its machine."""
+    return _leads_at_first(link)[: link.workers]
+
+
+@lru_cache(maxsize=1)
+def _leads_at_first(link: Transport) -> list[int]:
     try:
         parcel = comm.Parcel((0, 0))
         ticket = parcel.ticket()

@@ -41,6 +41,12 @@ class Layout(NamedTuple):
         return len(self.counts) // len(state.weights)
 
     @property
+    def is_current(self) -> bool:
+        """False if it was made for workers of which some have been shed since."""
+        parts, workers = len(self.counts), len(state.weights)
+        return parts == workers or (state.has_chunks and parts % workers == 0)
+
+    @property
     def local_size(self) -> int:
         return self.blocks * self.counts[state.part(len(self.counts))]
 
@@ -97,6 +103,11 @@ def spec_of(size: Ints, stride: Ints, offset: int, dtype: torch.dtype, grain: In
 @lru_cache(maxsize=1 << 14)
 def _interned(chunk: int, *geometry: Any) -> Spec:
     return Spec(*geometry)
+
+
+def forget_specs() -> None:
+    """Once workers have been shed, another part of the same geometry is here."""
+    _interned.cache_clear()
 
 
 def cut_spec(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, cut: Layout) -> Spec:

@@ -58,7 +58,8 @@ class Operation:
             cut, is_local = None, False
             if type(tensor) is Share:
                 is_local = tensor.cell.is_local
-                cut = tensor.spec.layout if is_local or uses_hints else None
+                layout = tensor.spec.layout
+                cut = layout if is_local or (uses_hints and layout and layout.is_current) else None
             is_mask, is_written = tensor.dtype in _MASKS, name in self.written
             return op.operand(
                 tensor.shape, cut=cut, is_local=is_local, is_mask=is_mask, is_written=is_written

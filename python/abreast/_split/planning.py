@@ -24,6 +24,7 @@ from abreast._split import escape, meter, peers
 from abreast._split.agreement import Agreement
 from abreast._split.autograd import open_crossings
 from abreast._split.call import Model
+from abreast._split.layout import forget_specs
 from abreast._split.state import state
 
 Decision = tuple[list[int], str]
@@ -42,7 +43,7 @@ class Planning:
         self.changes: list[tuple[int, list[int]]] = []
         self.due: Decision | None = None
         self.on_gpu = _place.place().device == "cuda"
-        gained = None if self.on_gpu else _threads_alone() / torch.get_num_threads()
+        gained = None if self.on_gpu else _threads_for(1) / torch.get_num_threads()
         self.planner = planner.Planner(self.workers, gained)
         self.met: WeakKeyDictionary[Agreement, set[bool]] = WeakKeyDictionary()
         """For each model, whether it has been called with gradients, and without."""
@@ -63,7 +64,7 @@ class Planning:
         if self.due:
             meter.current = None
             # Plain rows that wait for a backward can't be joined, so their workers must stay.
-            is_held_up = len(self.due[0]) == 1 and any(
+            is_held_up = len(self.due[0]) < _place.workers() and any(
                 peers.exchange(b"!" if open_crossings else b"", "getting ready to shed workers")
             )
             if not is_held_up:
@@ -120,13 +121,13 @@ class Planning:
     def _rehearse(self, measured: meter.Meter) -> float | None:
         def rehearse() -> float | None:
             threads = torch.get_num_threads()
-            _set_threads(_threads_alone())
+            _set_threads(_threads_for(1))
             try:
                 growth = measured.rehearse()
             finally:
                 _set_threads(threads)
             # On a busy machine threads wait for one another, which says nothing about the batch.
-            is_starved = growth and growth > self.workers and threads != _threads_alone()
+            is_starved = growth and growth > _place.workers() and threads != _threads_for(1)
             return measured.rehearse() if is_starved else growth
 
         with showing(Activity.ALONE):
@@ -137,30 +138,25 @@ class Planning:
         is_change = tuple(weights) != state.weights
         if is_change:
             self.changes.append((self.calls, weights))
-        if len(weights) == 1:
-            what = f"going on with 1 worker of {self.workers}"
-        else:
-            what = f"keeping {self.workers} workers"
-            if len(set(weights)) > 1:
-                what += ", with shares of " + " + ".join(f"{w / sum(weights):.0%}" for w in weights)
+        what = planner.describe(self.workers, weights)
         if self.pinned is None:
             why += f"; `--plan {planner.write_plan(self.workers, self.changes)}` repeats this"
         note(f"{what}: {why}", key=(Planning, len(self.changes)))
         _record.decision(len(weights), why)
-        if len(weights) == 1:
-            self._shed()
+        if len(weights) < _place.workers():
+            self._shed(len(weights))
         state.weights = tuple(weights)
 
-    def _shed(self) -> None:
+    def _shed(self, kept: int) -> None:
         escape.join_all()
-        _transport.finish()
-        if state.rank > 0:
+        _transport.connect().keep(kept, "shedding workers")
+        if state.rank >= kept:
             _leave()
-        _set_threads(_threads_alone())
-        _place.go_on_without_the_others()
-        # A graph that still awaits its backward knows the workers' rows, which now count as chunks.
-        state.has_chunks = True
-        self.on_shedding()
+        _set_threads(_threads_for(kept))
+        _place.go_on_with(kept)
+        forget_specs()
+        if kept == 1:
+            self.on_shedding()
 
 
 def from_environment(on_shedding: Callable[[], None]) -> Planning | None:
@@ -175,10 +171,11 @@ def _from_the_lead(find: Callable[[], Any], tag: str) -> Any:
     return pickle.loads(peers.exchange(pickle.dumps(find() if state.rank == 0 else None), tag)[0])
 
 
-def _threads_alone() -> int:
-    """The threads that one worker would have been given, unless the script has chosen its own."""
+def _threads_for(workers: int) -> int:
+    """The threads that each of so many would have been given, unless the script chose its own."""
     given, alone = map(int, os.environ.get("ABREAST_THREADS", "0 0").split())
-    return alone if torch.get_num_threads() == given else torch.get_num_threads()
+    is_ours = given != alone and torch.get_num_threads() == max(given, alone // _place.workers())
+    return max(given, alone // workers) if is_ours else torch.get_num_threads()
 
 
 def _set_threads(count: int) -> None:

@@ -57,7 +57,8 @@ def _padded(
     origin = None
     if type(steps) is Share:
         origin, found = steps.cell.origin, steps.spec.layout
-        layout = found if found and found.dim == 1 and found.chunks == 1 else layout
+        if found and found.dim == 1 and len(found.counts) == len(layout.counts):
+            layout = found
     if not _can_split(x, layout):
         settings = has_biases, layers, dropout, train, bidirectional, batch_first
         return func(join(x), _like(hx, [join(h) for h in _states(hx)]), weights, *settings)

@@ -58,7 +58,7 @@ class Entry:
         if type(tensor) is Share:
             if origin := tensor.cell.origin:
                 origin.was_used |= origin.site is not self
-            if tensor.spec.layout or tensor.cell.is_pinned:
+            if (tensor.spec.layout and tensor.spec.layout.is_current) or tensor.cell.is_pinned:
                 return tensor
         elif type(tensor) is not Tensor:
             return tensor

@@ -32,7 +32,7 @@ def take(op: Operation, args: Args, kwargs: Kwargs) -> Any:
             op.remember(call, found)
         if type(found) is Spec:
             return over(cell, found)
-        if found:
+        if type(found) is list and found:
             return [over(cell, spec) for spec in found]
     return run_whole(op, "picks rows", tensors, args, kwargs, aliases=True)
 

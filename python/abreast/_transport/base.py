@@ -63,6 +63,10 @@ class Transport(ABC):
     def barrier(self, tag: str) -> None:
         """Returns once all workers have called it."""
 
+    def keep(self, workers: int, tag: str) -> None:
+        """Goes on with the first `workers` alone. The others may then end."""
+        raise NotImplementedError("only the workers that `abreast run` has started can be shed")
+
     def waiting(self) -> int:
         """How many workers are known to wait at the next collective already. No collective."""
         return 0

@@ -81,6 +81,14 @@ class WithGpus(Transport):
     def barrier(self, tag: str) -> None:
         self.host.barrier(tag)
 
+    def keep(self, workers: int, tag: str) -> None:
+        self.host.barrier(tag)
+        if self._group:
+            self.close()
+            self.route = ""  # The next tensor starts NCCL among those who are left.
+        self.host.keep(workers, tag)
+        self.workers = workers
+
     def waiting(self) -> int:
         return self.host.waiting()
 

@@ -110,6 +110,13 @@ class SharedMemory(Transport):
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
 
+    def keep(self, workers: int, tag: str) -> None:
+        try:
+            self._group.keep(workers, tag)
+        except comm.Mismatch as mismatch:
+            raise self._out_of_step(mismatch) from None
+        self.workers = workers
+
     def waiting(self) -> int:
         return self._group.waiting()
 

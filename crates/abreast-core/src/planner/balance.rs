@@ -17,10 +17,11 @@ pub(super) enum Shift {
     To { weights: Vec<u64>, because: String },
 }
 
-/// Whether the lead's GPU could hold every worker's share.
-pub(super) fn fits_on_the_lead(reports: &[Report]) -> bool {
-    let batch: u64 = reports.iter().filter_map(|report| report.memory).map(|m| m.share).sum();
-    reports[0].memory.is_none_or(|lead| batch as f64 <= USABLE * lead.room as f64)
+/// Whether the first `kept` GPUs could hold every worker's share among them, in even parts.
+pub(super) fn fits_on(kept: usize, reports: &[Report]) -> bool {
+    let memories = reports.iter().filter_map(|report| report.memory);
+    let part = memories.clone().map(|memory| memory.share).sum::<u64>() as f64 / kept as f64;
+    memories.take(kept).all(|memory| part <= USABLE * memory.room as f64)
 }
 
 /// How `weights` should change, or `None` if more steps must show whether a difference lasts.

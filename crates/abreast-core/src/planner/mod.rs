@@ -1,9 +1,9 @@
-//! Decides, from a run's first steps, whether its workers pay and how rows are shared among them.
+//! Decides, from a run's first steps, how many of its workers pay and how rows are shared among them.
 //!
 //! Every worker feeds the same reports to a planner of its own, so all reach the same decision. A
 //! step is measured as it runs on all workers. What it would take on one is put together from a
-//! rehearsal of its operations on the whole batch. The plan has no bearing on a run's result beyond
-//! rounding, and a [`Plan`] pins that too.
+//! rehearsal of its operations on the whole batch, and the counts in between are interpolated. The
+//! plan has no bearing on a run's result beyond rounding, and a [`Plan`] pins that too.
 
 mod balance;
 mod plan;
@@ -12,7 +12,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub use self::plan::{Plan, PlanError};
+pub use self::plan::{Plan, PlanError, describe};
 use crate::units::{format_duration, format_size};
 
 /// What each thread after the first adds to the speed of work that was not rehearsed.
@@ -78,7 +78,7 @@ pub enum Advice {
 /// How a run goes on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decision {
-    /// The proportions in which rows are divided; just one if the lead goes on alone.
+    /// The proportions in which rows are divided; one for each worker that stays.
     pub weights: Vec<u64>,
     /// The reason, with its figures.
     pub why: String,
@@ -178,20 +178,39 @@ impl Planner {
     /// Takes in the rehearsal that [`Advice::Rehearse`] asked for.
     pub fn rehearsed(&mut self, rehearsal: Rehearsal) -> Advice {
         let (step, workers) = (self.typical_step(), self.weights.len());
-        let fits = self.steps.last().is_none_or(|reports| balance::fits_on_the_lead(reports));
-        if rehearsal == Rehearsal::TooLarge || !fits {
+        let fits = |kept| self.steps.last().is_none_or(|reports| balance::fits_on(kept, reports));
+        if rehearsal == Rehearsal::TooLarge {
             return self.share_out("the whole batch would not fit on one".to_owned());
         }
-        let on_one = self.on_one(&step, rehearsal);
+        // Cores that don't divide evenly would lie idle.
+        let is_even = |kept| self.devices == Devices::Gpu || workers.is_multiple_of(kept);
+        let fewer: Vec<_> = (1..workers)
+            .filter(|&kept| is_even(kept) && fits(kept))
+            .map(|kept| (kept, self.step_on(kept, &step, rehearsal)))
+            .collect();
+        let fastest = fewer.iter().map(|&(_, seconds)| seconds).fold(step.wall, f64::min);
+        let margin = if self.devices == Devices::Gpu { GPU_MARGIN } else { 1.0 };
+        let chosen = fewer.iter().find(|&&(_, seconds)| seconds <= margin * fastest);
+        let Some(&(count, seconds)) = chosen.or(fewer.last()) else {
+            return self.share_out("the whole batch would not fit on fewer".to_owned());
+        };
+
         let time = |seconds| format_duration(Duration::from_secs_f64(seconds));
         let why = format!(
-            "a step takes {} on {workers}, of which {} is exchange, and about {} on one",
+            "a step takes {} on {workers}, of which {} is exchange, and about {} on {}",
             time(step.wall),
             time(step.exchange),
-            time(on_one),
+            time(seconds),
+            if count == 1 { "one".to_owned() } else { count.to_string() },
         );
-        let margin = if self.devices == Devices::Gpu { GPU_MARGIN } else { 1.0 };
-        if step.wall * margin < on_one { self.share_out(why) } else { Advice::Settle(alone(why)) }
+        if chosen.is_none() {
+            return self.share_out(why);
+        }
+        if let Devices::Cpu { threads_gained } = &mut self.devices {
+            *threads_gained = (*threads_gained * count as f64 / workers as f64).max(1.0);
+        }
+        self.weights = vec![1; count];
+        self.settle(why)
     }
 
     /// The lead's mean step, leaving out the longest, which may hold a save or a compilation.
@@ -212,19 +231,30 @@ impl Planner {
         }
     }
 
-    fn on_one(&self, step: &Report, rehearsal: Rehearsal) -> f64 {
-        let speed = match self.devices {
-            Devices::Cpu { threads_gained } => 1.0 + THREAD_GAIN * (threads_gained - 1.0),
+    /// The seconds that a step would take on the first `kept` workers.
+    fn step_on(&self, kept: usize, step: &Report, rehearsal: Rehearsal) -> f64 {
+        let (workers, kept) = (self.weights.len() as f64, kept as f64);
+        let batch = self.weights.iter().sum::<u64>() as f64 / self.weights[0] as f64;
+        // How many times faster each would be, by the threads that it gains.
+        let speed = |kept: f64| match self.devices {
+            Devices::Cpu { threads_gained } => {
+                1.0 + THREAD_GAIN * ((threads_gained / kept).max(1.0) - 1.0)
+            }
             Devices::Gpu => 1.0,
         };
-        let batch = self.weights.iter().sum::<u64>() as f64 / self.weights[0] as f64;
-        let growth = match rehearsal {
+        let on_one = match rehearsal {
             Rehearsal::Took(times) if times.is_finite() => times.max(0.0),
-            _ => batch / speed,
+            _ => batch / speed(1.0),
         };
+        // Linear in the rows. A device that a small share leaves idle does better than that.
+        let growth = 1.0 + (on_one - 1.0) * (workers / kept - 1.0) / (workers - 1.0);
+        // As the bytes that each sends in a ring. Latency falls faster.
+        let exchange = step.exchange * (1.0 - 1.0 / kept) / (1.0 - 1.0 / workers);
         let divided = step.operations + step.rows + step.loading;
         let repeated = (step.wall - divided - step.exchange).max(0.0);
-        step.operations * growth + (step.rows * batch + repeated) / speed + step.loading * batch
+        let rows = batch / kept;
+        let unrehearsed = (step.rows * rows + repeated) / speed(kept);
+        step.operations * growth + unrehearsed + step.loading * rows + exchange
     }
 
     fn share_out(&mut self, mut why: String) -> Advice {
@@ -236,6 +266,10 @@ impl Planner {
             self.weights = weights;
             why = format!("{why}; {because}");
         }
+        self.settle(why)
+    }
+
+    fn settle(&mut self, why: String) -> Advice {
         self.has_kept_for_training |= self.warm == Some(true);
         Advice::Settle(Decision { weights: self.weights.clone(), why })
     }

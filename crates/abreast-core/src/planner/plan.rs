@@ -10,7 +10,7 @@ const HEAVIEST: u64 = 1 << 20;
 ///
 /// It is written `4,9:20+16+16+12,300:1`: four workers with even shares, which from the 9th call
 /// of a parallel model on divide rows in those proportions, and from the 300th leave all to the
-/// lead.
+/// lead. A change with fewer weights than there are workers sheds the last of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     /// How many workers start.
@@ -48,14 +48,32 @@ impl FromStr for Plan {
             if left == 1 {
                 return Err(wrong("changes the shares of a worker that is alone"));
             }
-            if weights.len() != 1 && weights.len() != workers {
-                return Err(wrong(&format!("must have a share for all {workers} workers, or one")));
+            if weights.len() > left {
+                return Err(wrong(&format!(
+                    "has more shares than the {left} workers that are left"
+                )));
             }
             (previous, left) = (call, weights.len());
             changes.push((call, weights));
         }
         Ok(Self { workers, changes })
     }
+}
+
+/// What a run that started with `workers` does from a change to these `weights` on, in words.
+pub fn describe(workers: usize, weights: &[u64]) -> String {
+    let who = match weights.len() {
+        1 => format!("going on with 1 worker of {workers}"),
+        kept if kept < workers => format!("going on with {kept} workers of {workers}"),
+        _ => format!("keeping {workers} workers"),
+    };
+    if weights.iter().all(|&weight| weight == weights[0]) {
+        return who;
+    }
+    let sum = weights.iter().sum::<u64>() as f64;
+    let shares: Vec<_> =
+        weights.iter().map(|&w| format!("{:.0}%", 100.0 * w as f64 / sum)).collect();
+    format!("{who}, with shares of {}", shares.join(" + "))
 }
 
 impl fmt::Display for Plan {

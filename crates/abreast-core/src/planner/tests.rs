@@ -14,10 +14,10 @@ fn with_memory(report: Report, room: u64, share: u64) -> Report {
 }
 
 /// The decision, and how many steps it took.
-fn decide(
+fn decide<const WORKERS: usize>(
     planner: &mut Planner,
     rehearsal: Rehearsal,
-    reports: impl Fn(usize) -> [Report; 2],
+    reports: impl Fn(usize) -> [Report; WORKERS],
 ) -> (Decision, usize) {
     assert!(planner.begin(true));
     for number in 1..100_000 {
@@ -67,6 +67,38 @@ fn a_gpu_is_freed_for_a_small_gain_unless_the_batch_needs_its_memory() {
     assert_eq!(weights(Devices::Gpu, Rehearsal::TooLarge, [report; 2]), [1, 1]);
     let tight = with_memory(report, 20, 12);
     assert_eq!(weights(Devices::Gpu, Rehearsal::Took(1.1), [tight; 2]), [1, 1]);
+}
+
+fn kept_of_eight(devices: Devices, growth: f64, report: Report) -> Decision {
+    decide(&mut Planner::new(devices, 8), Rehearsal::Took(growth), |_| [report; 8]).0
+}
+
+#[test]
+fn the_fewest_gpus_are_kept_that_come_near_the_best_time() {
+    let kept = |growth, report| kept_of_eight(Devices::Gpu, growth, report).weights.len();
+    let report = step(0.1, 0.08, 0.01);
+    assert_eq!([8.0, 2.0, 1.1].map(|growth| kept(growth, report)), [8, 4, 1]);
+    // Each must then hold 8 / 3 of the 6 GiB of a share.
+    assert_eq!(kept(1.1, with_memory(report, 20, 6)), 3);
+
+    let why = "a step takes 100 ms on 8, of which 10 ms is exchange, and about 110 ms on 4";
+    assert_eq!(kept_of_eight(Devices::Gpu, 2.0, report).why, why);
+}
+
+#[test]
+fn cores_go_to_fewer_workers_where_repeated_work_and_poor_threading_meet() {
+    let cores = Devices::Cpu { threads_gained: 8.0 };
+    let kept = |growth, report| kept_of_eight(cores, growth, report).weights.len();
+    assert_eq!(kept(3.0, step(1.0, 0.98, 0.01)), 8);
+    assert_eq!(kept(3.0, step(1.0, 0.5, 0.1)), 4);
+    assert_eq!(kept(1.0, step(1.0, 0.5, 0.1)), 1);
+}
+
+#[test]
+fn a_change_is_put_in_words() {
+    assert_eq!(describe(4, &[1]), "going on with 1 worker of 4");
+    assert_eq!(describe(4, &[3, 1]), "going on with 2 workers of 4, with shares of 75% + 25%");
+    assert_eq!(describe(2, &[16, 16]), "keeping 2 workers");
 }
 
 #[test]
@@ -128,10 +160,20 @@ fn host_memory_limits_cpu_workers() {
 
 #[test]
 fn a_plan_reads_back_as_it_was_written() {
-    for text in ["1", "2,8:1", "4,9:20+16+16+12,300:1"] {
+    for text in ["1", "2,8:1", "4,8:1+2,9:1", "4,9:20+16+16+12,300:1"] {
         assert_eq!(text.parse::<Plan>().unwrap().to_string(), text);
     }
-    for text in ["", "0", "2,8", "2,0:1", "2,8:1+0", "3,8:1+1", "2,8:1,9:1+1", "2,8:1+2,8:1"] {
+    for text in [
+        "",
+        "0",
+        "2,8",
+        "2,0:1",
+        "2,8:1+0",
+        "2,8:1+1+1",
+        "3,8:1+1,9:1+1+1",
+        "2,8:1,9:1+1",
+        "2,8:1+2,8:1",
+    ] {
         assert!(text.parse::<Plan>().is_err(), "{text}");
     }
 }

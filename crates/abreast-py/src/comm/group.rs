@@ -24,8 +24,6 @@ pub struct Group {
     timeout: Option<Duration>,
     #[pyo3(get)]
     rank: usize,
-    #[pyo3(get)]
-    workers: usize,
 }
 
 #[pymethods]
@@ -48,6 +46,15 @@ impl Group {
     fn open(ticket: &str, rank: usize, timeout: Option<f64>) -> PyResult<Self> {
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         Self::join(ticket.parse::<Ticket>()?.open()?.as_fd(), rank, timeout)
+    }
+
+    #[getter]
+    fn workers(&self, py: Python<'_>) -> PyResult<usize> {
+        self.run(py, "counting workers", |group| Ok(group.workers()))
+    }
+
+    fn keep(&self, py: Python<'_>, workers: usize, tag: &str) -> PyResult<()> {
+        self.run(py, tag, |group| group.keep(workers, tag))
     }
 
     fn cores(&self, py: Python<'_>) -> PyResult<usize> {
@@ -163,8 +170,7 @@ impl Group {
         let joined = abreast_comm::Group::join(fd, rank);
         let mut group = joined.map_err(|error| raised(error, "joining the other workers"))?;
         group.set_timeout(Some(SIGNAL_INTERVAL));
-        let workers = group.workers();
-        Ok(Self { inner: Mutex::new(group), pid: std::process::id(), timeout, rank, workers })
+        Ok(Self { inner: Mutex::new(group), pid: std::process::id(), timeout, rank })
     }
 
     /// Calls a collective until the others come. A call that timed out has left no trace, so a
