@@ -61,6 +61,10 @@ def test_nothing_in_a_standard_architecture_runs_whole(on_three, case):
     assert "runs whole" not in on_three[case][0]["said"]
 
 
+def test_no_standard_loss_joins_its_scores(on_three):
+    assert "abreast:" not in on_three["losses_of_whole_rows"][0]["said"]
+
+
 def test_a_wrong_first_guess_at_the_batch_axis_is_corrected_in_silence(on_three):
     assert "abreast:" not in on_three["time_major_transformer"][0]["said"]
 

@@ -23,7 +23,7 @@ from abreast._split.operation import (
     signature,
     substitute,
 )
-from abreast._split.share import Cell, Share, from_rows, from_term
+from abreast._split.share import Cell, Share, from_rows, from_term, whole
 from abreast._split.splitting import SplitStep
 from abreast._split.state import graph_task, in_backward, state
 
@@ -71,6 +71,8 @@ def _handler_for(op: Operation) -> Handler:
         handler = views.take
     elif op.name in _ABOUT_MEMORY:
         handler = _on_memory
+    elif op.name == "_use_cudnn_ctc_loss":
+        handler = _about_scores
     elif op.name == "is_same_size":
         return lambda args, kwargs: args[0].shape == args[1].shape
     elif op.name == "new_empty_strided":
@@ -167,7 +169,9 @@ def _sum_first(op: Operation, tensors: list[Tensor], args: Args, kwargs: Kwargs)
 def _linear(
     op: Operation, whole_terms: list[bool], tensors: list[Any], args: Args, kwargs: Kwargs
 ) -> Any:
-    count = _chunks_of([t.cell for t, whole in zip(tensors, whole_terms, strict=True) if not whole])
+    count = _chunks_of(
+        [t.cell for t, is_whole in zip(tensors, whole_terms, strict=True) if not is_whole]
+    )
     step = partial(_on_terms, op, whole_terms)
     return _in_chunks(count, partial(_compute, op), step, tensors, args, kwargs)
 
@@ -192,6 +196,13 @@ def _on_terms(
 def _on_memory(op: Operation, args: Args, kwargs: Kwargs) -> Any:
     share = args[0]
     return op.func(share.local() if share.cell.is_local else share.joined(), *args[1:], **kwargs)
+
+
+def _about_scores(op: Operation, args: Args, kwargs: Kwargs) -> Any:
+    """A question whose answer doesn't depend on the number of rows in the first operand."""
+    scores, *rest = args
+    is_local = type(scores) is Share and scores.cell.is_local
+    return op.func(scores.local() if is_local else whole(scores), *map(whole, rest), **kwargs)
 
 
 def _new_strided(op: Operation, args: Args, kwargs: Kwargs) -> Tensor:

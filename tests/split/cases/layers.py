@@ -178,6 +178,31 @@ def case_max_pooling_picks_the_same_among_ties(wrap):
     return found
 
 
+def case_losses_of_whole_rows(wrap):
+    """Inside the model, where a join would be told however small it is."""
+
+    def forward(self, x):
+        out, count, losses = self.layer(x), len(x), []
+        scores = out.view(count, 6, 5).transpose(0, 1).log_softmax(2)
+        labels = torch.randint(1, 5, (count, 4))
+        # The last sequence has the most labels, and too few steps for them.
+        lengths = torch.tensor([[6, 5, 6, 4, 6, 6, 2], [1, 0, 2, 1, 1, 2, 4]])[:, -count:]
+        run = torch.cat([row[:n] for row, n in zip(labels, lengths[1], strict=True)])
+        for reduction in ("mean", "sum", "none"):
+            losses += [
+                F.ctc_loss(scores, labels, *lengths, reduction=reduction, zero_infinity=True),
+                F.ctc_loss(scores, run, *lengths.tolist(), reduction=reduction, zero_infinity=True),
+                F.multi_margin_loss(out, labels[:, 0], 2, 0.5, rows(30).abs(), reduction=reduction),
+                F.multilabel_margin_loss(
+                    out, F.pad(labels, (0, 26), value=-1), reduction=reduction
+                ),
+            ]
+        return sum(loss.add(1).log().sum() for loss in losses)
+
+    model = wrap.model(Custom(forward, layer=nn.Linear(3, 30)).double())
+    return train(model, lambda step: model(rows([7, 2, 4][step], 3)))
+
+
 def case_frozen_batch_norm(wrap):
     model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3).eval())
     return fit(wrap, model, 5, 2, 6)

@@ -65,6 +65,8 @@ pub(super) const TABLE: &[(&str, &str)] = &[
         "_scaled_dot_product_efficient_attention_backward",
         "grad_out_:0 query:0 key:0 value:0 attn_bias:0 out:0 logsumexp:0 -> 0",
     ),
+    ("_ctc_loss", "log_probs:1 -> 0"),
+    ("_ctc_loss_backward", "grad:0 log_probs:1 neg_log_likelihood:0 log_alpha:0 -> 1"),
     ("_thnn_fused_lstm_cell", "input_gates:0 hidden_gates:0 cx:0 -> 0"),
     ("_thnn_fused_lstm_cell_backward_impl", "grad_hy:0 grad_cy:0 cx:0 cy:0 workspace:0 -> 0 0 +"),
     ("_thnn_fused_gru_cell", "input_gates:0 hidden_gates:0 hx:0 -> 0"),

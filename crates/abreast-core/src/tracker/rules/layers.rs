@@ -1,7 +1,7 @@
 //! Normalisations, losses and other layers whose axes depend on their arguments.
 
 use super::super::axis::Fate::{Folded, Kept, Rows, RowsOfMean};
-use super::super::axis::{Axis, Fold};
+use super::super::axis::{Axis, Fate, Fold};
 use super::super::op::Op;
 use super::shapes::broadcast_axes;
 
@@ -58,16 +58,31 @@ pub(super) fn layer_norm(op: &Op) -> Vec<Axis<'_>> {
 
 /// A loss for each element, then their mean, their sum or neither.
 pub(super) fn pointwise_loss(op: &Op) -> Vec<Axis<'_>> {
-    let fate = |dim| match (op.name.ends_with("_backward"), op.int("reduction")) {
+    if op.shape("self") != op.shape("target") {
+        return Vec::new();
+    }
+    broadcast_axes(op).map(|(dim, axis)| axis.gives(&[reduced(op, dim)])).collect()
+}
+
+/// A loss for each row of scores, reduced in the same way.
+pub(super) fn margin_loss(op: &Op) -> Vec<Axis<'_>> {
+    if op.ndim("self") != 2 {
+        return Vec::new();
+    }
+    let axis = Axis::of(op).through("self", 0).through("target", 0).through("is_target", 0);
+    let is_reduced = op.int("reduction") != Some(REDUCE_NONE);
+    let axis = if is_reduced { axis } else { axis.through("grad_output", 0) };
+    vec![axis.gives(&[reduced(op, 0), Rows(0)])]
+}
+
+/// What `reduction=` makes of losses, or of their gradients, that have rows along `dim`.
+fn reduced(op: &Op, dim: usize) -> Fate {
+    match (op.name.ends_with("_backward"), op.int("reduction")) {
         (true, Some(REDUCE_MEAN)) => RowsOfMean(dim),
         (true, _) | (false, Some(REDUCE_NONE)) => Rows(dim),
         (false, Some(REDUCE_MEAN)) => Folded(Fold::Mean),
         (false, _) => Folded(Fold::Sum),
-    };
-    if op.shape("self") != op.shape("target") {
-        return Vec::new();
     }
-    broadcast_axes(op).map(|(dim, axis)| axis.gives(&[fate(dim)])).collect()
 }
 
 /// The front sums the losses and their weights over the workers, and only then divides.

@@ -81,6 +81,11 @@ const FAMILIES: &[(&str, Axes)] = &[
          binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward",
         layers::pointwise_loss,
     ),
+    (
+        "multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward \
+         multilabel_margin_loss_backward",
+        layers::margin_loss,
+    ),
     ("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward", layers::nll_loss),
     ("convolution convolution_backward", layers::convolution),
     ("_transformer_encoder_layer_fwd _native_multi_head_attention", layers::fused_attention),
@@ -89,7 +94,8 @@ const FAMILIES: &[(&str, Axes)] = &[
 /// Operations that check the values they are given, such as an index against its range.
 const CAN_RAISE: &str = "embedding gather scatter scatter_ scatter_add scatter_add_ scatter_reduce \
     scatter_reduce_ index index_select index_put index_put_ nll_loss_forward nll_loss2d_forward \
-    binary_cross_entropy max_unpool2d max_unpool3d";
+    binary_cross_entropy max_unpool2d max_unpool3d _ctc_loss multi_margin_loss \
+    multilabel_margin_loss_forward";
 
 fn lists(names: &str, name: &str) -> bool {
     names.split_whitespace().any(|listed| listed == name)
