@@ -232,6 +232,14 @@ def accumulating_beside_another_count(script):
     accumulating(script)
 
 
+def warming_up_from_the_runs_step(script):
+    loader = shuffled()
+    run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
+    for _ in script.epochs(run, 3):
+        for step, batch in enumerate(loader, run.step if run else len(script.log["losses"])):
+            script.step(batch * step)
+
+
 def zeroing_now_and_then(script):
     loader = shuffled()
     run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
@@ -355,6 +363,7 @@ def test_every_kind_of_loader_goes_on_with_the_same_samples_and_draws(name, tmp_
         accumulating,
         accumulating_behind_a_progress_bar,
         accumulating_beside_another_count,
+        warming_up_from_the_runs_step,
         zeroing_now_and_then,
         counting_steps_itself,
         leaving_each_pass_early,

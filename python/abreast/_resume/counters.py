@@ -18,9 +18,11 @@ from abreast._report import note, script_line
 
 def wind_forward(iterator: object, count: int) -> None:
     """Called while the script's loop asks `iterator` for its first batch after `count` others."""
+    line = script_line()
+    if re.search(r"enumerate\(.*\.step\b", line):
+        return  # It counts from `run.step`, though that may be 1 like a count that starts again.
     found = [each for each in gc.get_objects() if type(each) is enumerate]
     wound = [_advance(each, count) for each in found if _reads(each, iterator)]
-    line = script_line()
     if (not any(wound) and "enumerate(" in line) or re.search(r"islice\(|zip\(range\(", line):
         note(
             f"{line} goes on from batch {count}, but its own count starts again; count in a dict "
