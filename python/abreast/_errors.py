@@ -20,3 +20,11 @@ class WorkerLost(AbreastError):
 
 class CheckpointError(AbreastError):
     """A checkpoint cannot be saved or restored. Those already saved are as they were."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch could not allocate a tensor, on a device or on the host."""
+    is_torchs = isinstance(error, RuntimeError)
+    return is_torchs and (
+        type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    )

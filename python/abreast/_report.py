@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from abreast import _record
+from abreast._errors import is_out_of_memory
 
 _PACKAGE = str(Path(__file__).parent) + "/"
 _INSTALLED = (_PACKAGE, "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")))
@@ -22,6 +23,14 @@ def note(message: str, *, key: object = None) -> None:
         _said.add(key)
         _record.event("note", message=message)
         print(f"abreast: {message}", file=sys.stderr, flush=True)
+
+
+def advise_on_memory(error: BaseException) -> None:
+    if is_out_of_memory(error):
+        note(
+            "a worker's share of the batch doesn't fit in its memory; "
+            "`abreast.parallel(model, max_rows=k)` runs it k rows at a time, with the same result"
+        )
 
 
 def fall_silent() -> None:

@@ -32,6 +32,13 @@ def test_one_workers_error_is_shown_without_the_others_echoes(project, culprit):
     assert "WorkerLost" in project.log(1)
 
 
+def test_running_out_of_memory_names_the_remedy_on_one_worker_too(project):
+    project.write("import torch\ntorch.empty(1 << 60, dtype=torch.uint8)", prelude="")
+    done = project.run("-n", 1, "script.py")
+    assert done.returncode == 1
+    assert done.stderr.count("`abreast.parallel(model, max_rows=k)`") == 1
+
+
 def test_an_error_is_heard_though_its_cleanup_puts_the_workers_out_of_step(project):
     project.write("""
         try:

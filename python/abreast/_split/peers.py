@@ -15,7 +15,7 @@ from torch import Tensor
 from abreast import _record
 from abreast._errors import AbreastError, OutOfStep
 from abreast._place import workers
-from abreast._report import note
+from abreast._report import advise_on_memory
 from abreast._split import meter
 from abreast._split.state import state
 from abreast._transport import Pending, connect
@@ -86,7 +86,7 @@ def _collective(kind: str, nbytes: int, call: Callable[..., Any], *args: Any) ->
 
 def report_failure(error: Exception, operation: str) -> None:
     """Returns if the operation failed on every worker. Otherwise all raise the first failure."""
-    _advise(error)
+    advise_on_memory(error)
     try:
         if workers() > 1:
             connect().barrier(_FAILED + operation)
@@ -107,20 +107,8 @@ def _raise_everywhere(error: Exception | None) -> NoReturn:
         raise error
     kind, message = pickle.loads(failures[source])
     error = kind(f"{message}{_ELSEWHERE}{source})")
-    _advise(error)
+    advise_on_memory(error)
     raise error
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def _advise(error: Exception) -> None:
-    if is_out_of_memory(error):
-        note(
-            "a worker's share of the batch doesn't fit in its memory; "
-            "`abreast.parallel(model, max_rows=k)` runs it k rows at a time, with the same result"
-        )
 
 
 def is_known_to_all(error: Exception) -> bool:

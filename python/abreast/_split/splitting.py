@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast import _record
+from abreast._errors import is_out_of_memory
 from abreast._native import tracker
 from abreast._split import chunks, gradients, peers, strides, witness
 from abreast._split.joining import run_whole
@@ -165,7 +166,7 @@ class SplitStep:
 
     def _has_failed(self, failure: Exception | None, operand: Tensor) -> bool:
         """Whether all workers should run the operation whole, to raise its error together."""
-        if failure is not None and (state.chunk or peers.is_out_of_memory(failure)):
+        if failure is not None and (state.chunk or is_out_of_memory(failure)):
             peers.report_failure(failure, self.op.name)
             raise failure
         # On an accelerator a bad index ends the process, and a vote would only cost time.

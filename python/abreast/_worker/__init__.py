@@ -14,6 +14,7 @@ from abreast import _board, _check, _effects, _gpu, _record, _transport
 from abreast._imports import after_import
 from abreast._native import cli
 from abreast._place import place
+from abreast._report import advise_on_memory
 from abreast._worker import forking, launcher, preload, seeds, terminal
 from abreast._worker.program import Program
 
@@ -33,6 +34,7 @@ def main() -> int:
     except BaseException as error:
         if os.getpid() != worker:
             raise  # In a process that the script has forked, which is no worker.
+        advise_on_memory(error)
         code = launcher.report(error)
         if launcher.is_echo(error) and (checkpoints := sys.modules.get("abreast._resume")):
             checkpoints.rescue()
