@@ -30,7 +30,7 @@ def main() -> int:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--only", nargs="+", default=[], metavar="MODEL", help="fewer models")
     parser.add_argument("--seconds", type=float, default=3, help="about how long to run a model")
-    parser.add_argument("--repeats", type=int, default=2, help="runs of each side; the best counts")
+    parser.add_argument("--repeats", type=int, default=2, help="launches of each side")
     parser.add_argument("--strict", action="store_true", help="fail if a target is missed")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):

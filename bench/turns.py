@@ -55,7 +55,7 @@ class Side:
             raise MeasurementFailed(f"{model} ended early\n{self.output.read().decode()}")
         # `-n auto` may have shed the others.
         self.workers = {rank: self.workers[rank] for rank, answer in answers.items() if answer}
-        return float(answers[0])
+        return max(float(answer) for answer in answers.values() if answer)
 
 
 @contextmanager
