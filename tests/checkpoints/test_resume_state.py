@@ -4,6 +4,7 @@ import enum
 import json
 import math
 import os
+import re
 import resource
 import shutil
 import signal
@@ -12,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import abreast
+import launch
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from abreast import CheckpointError, _resume
+from abreast import CheckpointError, _report, _resume
 from launch import plain, write
 from torch import nn
 from torch.optim import lr_scheduler as schedules
@@ -395,3 +397,35 @@ def test_a_checkpoint_of_the_first_release_still_resumes(tmp_path):
     _, *unbroken = fixture_script(tmp_path / "new")
     assert resumed_from.name == "step-00000006"
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_state_that_was_left_out_is_named(is_complete, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(_report, "_said", set())
+    model, teacher = nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2)
+    head, average = model[0], torch.optim.swa_utils.AveragedModel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    warm_up = schedules.LinearLR(optimizer)
+    scheduler = schedules.ChainedScheduler([warm_up])
+    rest = {"scheduler": scheduler, "average": average} if is_complete else {}
+
+    for _ in abreast.resume(tmp_path, model=model, optimizer=optimizer, every=1, **rest).epochs(3):
+        (head(x := torch.randn(3, 2)) - teacher(x).detach()).square().sum().backward()
+        optimizer.step(), scheduler.step(), average.update_parameters(model)
+
+    named = set(re.findall(r"`(\w+)` \(\w+\) is not saved", capfd.readouterr().err))
+    assert named == (set() if is_complete else {"scheduler", "warm_up", "average"})
+
+
+def test_ctrl_c_says_where_the_next_start_goes_on(tmp_path):
+    source = """
+        import abreast
+
+        for step in abreast.resume("kept", state={}, every=4).epochs(9):
+            if step == 6:
+                raise KeyboardInterrupt
+    """
+    done = launch.run(
+        launch.ABREAST, "run", "-n", 2, write(tmp_path, source), check=False, cwd=tmp_path
+    )
+    assert done.stderr.count("stopped at step 6, and the next start goes on from step 4") == 1

@@ -66,8 +66,7 @@ def test_a_script_that_fails_only_on_several_workers_is_different(check):
     assert "ValueError: only here" in done.stderr
 
 
-@pytest.mark.slow
-def test_checkpoints_are_neither_resumed_from_nor_left(check, tmp_path):
+def test_a_real_runs_checkpoints_and_results_survive_a_check(check, tmp_path):
     source = """
         import abreast, torch
 
@@ -79,9 +78,20 @@ def test_checkpoints_are_neither_resumed_from_nor_left(check, tmp_path):
             for x in loader:
                 model(x).square().mean().backward()
                 optimizer.step()
+            torch.save(model.state_dict(), "best.pt")
+            open("log.csv", "w").close()
+            open("new.txt", "w").write("only the check has written this")
     """
-    assert "same: 4 steps" in check(write(tmp_path, source)).stdout
-    assert not (tmp_path / "kept").exists()
+    (tmp_path / "kept/step-00000009").mkdir(parents=True)
+    for name in ("best.pt", "log.csv"):
+        (tmp_path / name).write_text(f"the real {name}")
+    done = check(write(tmp_path, source))
+
+    assert "same: 4 steps" in done.stdout
+    assert [path.name for path in (tmp_path / "kept").rglob("*")] == ["step-00000009"]
+    copies = {path.name: path.read_text() for path in tmp_path.glob("*.before-check*")}
+    assert copies == {f"{name}.before-check": f"the real {name}" for name in ("best.pt", "log.csv")}
+    assert all(name in done.stderr for name in copies)
 
 
 def test_a_script_that_does_not_repeat_is_told_from_a_difference(check):

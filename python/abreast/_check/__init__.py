@@ -1,7 +1,11 @@
 """Records the first steps of a script for `abreast check`, which compares the recordings."""
 
 import os
+from functools import partial
 from pathlib import Path
+from zlib import crc32
+
+from abreast._check.keeping import keep_what_is_overwritten
 
 
 def install() -> None:
@@ -10,7 +14,14 @@ def install() -> None:
     if folder := os.environ.pop("ABREAST_RECORD", None):
         from abreast._check.hooks import attach
         from abreast._check.recorder import Recorder
-        from abreast._resume import divert_to
+        from abreast._resume import divert
 
-        divert_to(Path(folder))  # So that each of the check's runs starts afresh, and harms none.
+        divert(partial(_stand_in, Path(folder), os.environ.pop("ABREAST_KEPT_LIST", None)))
         attach(Recorder(folder, steps=int(os.environ.pop("ABREAST_RECORD_STEPS"))))
+
+
+def _stand_in(scratch: Path, kept_list: str | None, checkpoints: Path) -> Path:
+    """So that each of the check's runs starts afresh, and harms no real one."""
+    if kept_list:
+        keep_what_is_overwritten(checkpoints, Path(kept_list))
+    return scratch / f"checkpoints-{crc32(bytes(checkpoints))}"

@@ -3,11 +3,10 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -20,7 +19,7 @@ from abreast._resume.parts import Part, part_for
 from abreast._resume.run import Run
 
 _current: Run | None = None
-_scratch: Path | None = None
+_divert: Callable[[Path], Path] | None = None
 
 
 def resume(
@@ -66,18 +65,18 @@ def resume(
     parts, loaders = _sort(objects)
 
     path = Path(folder).expanduser().resolve()
-    if _scratch:
-        path = _scratch / f"checkpoints-{crc32(bytes(path))}"
+    if _divert:
+        path = _divert(path)
     finish()  # A notebook's cell may be run again, and a sweep has a run for each setting.
     keep = None if keep is None else int(keep)
     _current = Run(path, parts, loaders, schedule, keep, sys._getframe(1))
     return _current
 
 
-def divert_to(scratch: Path) -> None:
-    """From now on, each folder that the script names has a stand-in inside `scratch`."""
-    global _scratch
-    _scratch = scratch
+def divert(stand_in: Callable[[Path], Path]) -> None:
+    """From now on, `stand_in` gives the folder to use for each one that the script names."""
+    global _divert
+    _divert = stand_in
 
 
 def finish() -> None:
@@ -137,6 +136,8 @@ def _can_be_followed(value: Any) -> bool:
 @atexit.register
 def _finish_at_exit() -> None:
     """A script may end by `break` or by an error, with a save still on its way."""
+    if _current and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        _current._tell_unsaved()
     try:
         finish()
     except CheckpointError as error:

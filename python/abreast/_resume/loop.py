@@ -55,7 +55,7 @@ class Loop:
 
     def start_from(self, step: int, epoch: int | None) -> None:
         self.step, self.epoch, self._counts_epochs = step, epoch or 0, epoch is not None
-        self._saver.schedule.saved(step)
+        self._saver.count_from(step)
         if not (place := self._state.awaited):
             return
         self._passes_span_epochs = place["passes_span_epochs"]

@@ -8,6 +8,7 @@ from abreast._errors import CheckpointError
 from abreast._native.store import PROGRESS, Saved
 from abreast._report import note
 from abreast._resume import generators
+from abreast._resume.forgotten import Forgotten
 from abreast._resume.parts import Part, snapshot
 from abreast._resume.staging import Staging
 from abreast._resume.values import lift, lower
@@ -20,6 +21,7 @@ class Objects:
     def __init__(self, parts: Mapping[str, Part], frame: FrameType | None) -> None:
         self._parts, self._frame = parts, frame
         self.weights = Weights(parts)
+        self._forgotten = Forgotten(part.value for part in parts.values())
         # State that cannot be stored is refused now, and not after hours of training.
         for name, state in self.states().items():
             lower(state, name, lambda tensor: None)
@@ -39,6 +41,9 @@ class Objects:
         for name, module in self.weights.modules.items():
             found.update(generators.of_module(name, module))
         return found
+
+    def warn_of_forgotten(self) -> None:
+        self._forgotten.look_among(generators.variables(self._frame))
 
     def restore(self, saved: Saved) -> dict[str, Any] | None:
         """Loads the objects if they all fit, and returns the checkpoint's progress."""

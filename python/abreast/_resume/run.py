@@ -86,6 +86,13 @@ class Run:
         finally:
             self._close()
 
+    def _tell_unsaved(self) -> None:
+        if self.step > (saved := self._saver.saved_step):
+            note(
+                f"stopped at step {self.step}, and the next start goes on from step {saved}; "
+                "unlike Ctrl-C, SIGTERM (`kill PID`) saves before it stops"
+            )
+
     def _close(self) -> None:
         if self._state.objects.weights.updates and not self._loop.has_run:
             note("no checkpoint was saved, as training used neither `run.epochs` nor the `loader`")

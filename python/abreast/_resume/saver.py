@@ -19,6 +19,7 @@ class Saver:
         self._staged_step: int | None = None
         self._stopping_for: str | None = None
         self._prepared = False
+        self.saved_step = 0
 
     def stage_if_due(self, step: int, contents: Callable[[], Contents], *, insist: bool) -> None:
         """The clock is the lead's, and a signal may have reached any one worker."""
@@ -46,13 +47,18 @@ class Saver:
         if step is None:
             return
         self.folder.commit()
-        self.schedule.saved(step)
+        self.count_from(step)
         _record.event("checkpoint", step=step, path=self.folder.path)
         if self._stopping_for:
             self.stop.ignore()
             self.wait()
             note(f"{self._stopping_for}: saved step {step}; start the script again to continue")
             raise SystemExit(os.EX_TEMPFAIL)
+
+    def count_from(self, step: int) -> None:
+        """`step` has just been saved or restored."""
+        self.schedule.saved(step)
+        self.saved_step = step
 
     def put_off(self) -> None:
         """Drops what is staged. The save is still due at the next boundary."""

@@ -113,6 +113,7 @@ class RunState:
     def gather(self, step: int, epoch: int | None, place: Place) -> Contents:
         """The state as it is now, with the live tensors."""
         self.find_generators()
+        self.objects.warn_of_forgotten()
         weights = self.objects.weights
         progress = {**self._small_state(place), "weights": weights.state(weights.named())}
         return Contents(step, epoch, {**self.objects.states(), PROGRESS: progress})

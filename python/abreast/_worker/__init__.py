@@ -34,6 +34,7 @@ def main() -> int:
     except BaseException as error:
         if os.getpid() != worker:
             raise  # In a process that the script has forked, which is no worker.
+        sys.last_value = error  # As Python leaves it for exit handlers.
         advise_on_memory(error)
         code = launcher.report(error)
         if launcher.is_echo(error) and (checkpoints := sys.modules.get("abreast._resume")):

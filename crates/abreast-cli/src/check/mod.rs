@@ -5,6 +5,7 @@ mod outcome;
 mod page;
 mod words;
 
+use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
@@ -157,6 +158,9 @@ impl Runs<'_> {
     fn record(&self, name: &str, options: &Options) -> Result<Recording, Stop> {
         let folder = self.scratch.join(name);
         fs_err::create_dir(&folder).or_fail(|| "cannot make a folder for a recording")?;
+        // Only the first run meets files that are not the check's own.
+        let kept = self.scratch.join("kept");
+        let is_first = File::create_new(&kept).is_ok();
         let launch = Launch {
             environment: vec![
                 ("ABREAST_RECORD".into(), folder.clone().into()),
@@ -164,12 +168,23 @@ impl Runs<'_> {
                 // TF32 rounds float32 a thousand times more coarsely, and by batch size.
                 ("NVIDIA_TF32_OVERRIDE".into(), "0".into()),
                 ("WANDB_MODE".into(), "disabled".into()),
+                (
+                    "ABREAST_KEPT_LIST".into(),
+                    if is_first { kept.clone().into() } else { "".into() },
+                ),
             ],
             output: Output::Logged,
             announce: false,
             ..Launch::new(self.program.clone(), options.clone())
         };
-        let failure = match launch.run(self.context) {
+        let outcome = launch.run(self.context);
+        let copies = std::fs::read(&kept).ok().filter(|_| is_first).unwrap_or_default();
+        for copy in String::from_utf8_lossy(&copies).lines() {
+            say::warning(format_args!(
+                "the script starts afresh here, and wrote over a file of its run; `{copy}` is a copy"
+            ));
+        }
+        let failure = match outcome {
             Ok(Exit::SUCCESS) => None,
             Ok(exit) if exit.0 > 128 => return Err(Stop::Interrupted(exit)),
             Ok(Exit(code)) => Some(Failure::new(format!("the script exited with code {code}"))),
