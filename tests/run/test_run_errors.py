@@ -39,6 +39,13 @@ def test_running_out_of_memory_names_the_remedy_on_one_worker_too(project):
     assert done.stderr.count("`abreast.parallel(model, max_rows=k)`") == 1
 
 
+def test_an_option_after_the_script_is_pointed_out(project):
+    project.write("import argparse; argparse.ArgumentParser().parse_args()", prelude="")
+    done = project.run("script.py", "-n", 3)
+    assert done.returncode == 2
+    assert "the script was given `-n`; abreast's options go before it" in done.stderr
+
+
 def test_an_error_is_heard_though_its_cleanup_puts_the_workers_out_of_step(project):
     project.write("""
         try:

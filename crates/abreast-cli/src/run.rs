@@ -3,7 +3,7 @@
 use abreast_devices::cluster::Rank;
 
 use crate::launch::{Launch, Options, Target};
-use crate::{Context, Exit, Failure};
+use crate::{Context, Exit, Failure, say};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,8 +25,13 @@ pub struct Args {
 
 pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
     let launch = Launch::new(args.target.program()?, args.options);
-    match Rank::current() {
+    let exit = match Rank::current() {
         Some(rank) => launch.become_rank(&rank, context),
         None => launch.run(context),
+    }?;
+    // Python's argument parsers refuse an option with this code too.
+    if let Some(option) = args.target.misplaced_option().filter(|_| exit == Exit::USAGE) {
+        say::note(format_args!("the script was given `{option}`; abreast's options go before it"));
     }
+    Ok(exit)
 }

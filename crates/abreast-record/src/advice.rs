@@ -22,6 +22,12 @@ pub struct Advice {
 impl Advice {
     pub(crate) fn of(summary: &Summary, record: &Record) -> Self {
         let (time, is_alone) = (summary.time, summary.workers.len() == 1);
+        let collectives: u64 = summary.workers.iter().map(|w| w.total.collectives).sum();
+        if !is_alone && collectives == 0 && record.models().is_empty() && !is_executable(record) {
+            let text = "no parallel model was called, so every worker did all the work; write \
+                        `model = abreast.parallel(model)`";
+            return Self { limit: "whole", text: text.to_owned() };
+        }
         let longest_wait = summary.workers.iter().map(|w| w.time.slowest).fold(0.0, f64::max);
         let waiting = if summary.straggler.is_some() { longest_wait } else { time.slowest };
         let outside = if is_alone || is_on_gpus(record) { 0.0 } else { outside(summary) };

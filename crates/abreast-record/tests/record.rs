@@ -14,7 +14,15 @@ use tempfile::tempdir;
 const PAUSE: Duration = Duration::from_millis(20);
 
 fn span(step: u64, seconds: Times) -> Event {
-    Event::Steps(Span { step, count: 1, samples: 64, rows: 32, seconds, ..Span::default() })
+    Event::Steps(Span {
+        step,
+        count: 1,
+        samples: 64,
+        rows: 32,
+        collectives: 1,
+        seconds,
+        ..Span::default()
+    })
 }
 
 fn computing(compute: f64) -> Times {
@@ -186,4 +194,14 @@ fn only_a_script_is_advised_about_its_dataloader() {
     };
     assert!(advise("").contains("DataLoader"));
     assert!(advise(r#""executable":true,"#).contains("load the next batch on another thread"));
+}
+
+#[test]
+fn workers_that_never_split_anything_are_told_so() {
+    let folder = tempdir().unwrap();
+    for rank in 0..2 {
+        Recorder::new(folder.path(), rank, "cpu").step();
+    }
+    let advice = summary(folder.path()).advice(&Record::read(folder.path()).unwrap());
+    assert!(advice.text.contains("`model = abreast.parallel(model)`"), "{advice:?}");
 }

@@ -47,7 +47,7 @@ pub fn main(args: &Args) -> Result<Exit, Failure> {
     let only = args.object.as_deref().or(has_file.then_some(MODEL));
     let (first, second) = (read(&args.first, only)?, read(&args.second, only)?);
 
-    let mut rows = Vec::new();
+    let (mut rows, mut largest) = (Vec::new(), 0.0_f64);
     let count = |number: Option<u64>| number.map_or("none".to_owned(), |n| n.to_string());
     for (what, a, b) in
         [("step", Some(first.step), Some(second.step)), ("epoch", first.epoch, second.epoch)]
@@ -65,6 +65,10 @@ pub fn main(args: &Args) -> Result<Exit, Failure> {
         };
         let mut found = differences(a, b);
         found.retain(|each| each.distance.is_none_or(|apart| apart.largest > args.tolerance));
+        largest = found
+            .iter()
+            .filter_map(|each| each.distance)
+            .fold(largest, |most, apart| most.max(apart.largest));
         if name == PROGRESS && only.is_none() && !found.is_empty() {
             let what = "the generators, the loaders' positions or pending gradients differ";
             rows.push([name.clone(), what.to_owned()]);
@@ -82,6 +86,12 @@ pub fn main(args: &Args) -> Result<Exit, Failure> {
     }
     print_table("", &rows);
     print(say::count(rows.len(), "difference"));
+    if largest > 0.0 {
+        let allowed = args.tolerance;
+        say::note(format_args!(
+            "numbers differ by up to {largest:.2e}; `--tolerance` allows {allowed}"
+        ));
+    }
     Ok(Exit::FAILURE)
 }
 

@@ -23,6 +23,13 @@ pub struct Target {
 }
 
 impl Target {
+    /// The first of the script's arguments that looks like one of abreast's own options.
+    pub fn misplaced_option(&self) -> Option<&str> {
+        let mut words =
+            self.words.iter().skip(1).filter_map(|word| word.to_str()?.split('=').next());
+        words.find(|word| ["-n", "--restarts", "--devices", "--explain"].contains(word))
+    }
+
     /// The program that was named, if there is one.
     pub fn program(&self) -> Result<Program, Failure> {
         let (name, args) = self.words.split_first().expect("clap requires a word");

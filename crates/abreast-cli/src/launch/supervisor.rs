@@ -181,7 +181,9 @@ impl Supervisor {
         let (Alarm::Suspected(holdup) | Alarm::TimedOut(holdup) | Alarm::Cleared(holdup)) = &alarm;
         let ranks: Vec<_> = self.running().filter(|rank| holdup.ranks.contains(rank)).collect();
         // After a fault, the deadlines for leaving apply instead.
-        if self.troubled_since.is_some() || ranks.is_empty() {
+        // After Ctrl-C, a worker that has left a meeting still seems to wait there.
+        let is_leaving = self.interrupted && !matches!(alarm, Alarm::TimedOut(_));
+        if self.troubled_since.is_some() || is_leaving || ranks.is_empty() {
             return vec![];
         }
         let (who, time) = (say::workers(&ranks), format_duration(holdup.lasted));
@@ -243,6 +245,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::super::ending::Cause;
+    use super::super::watchdog::Holdup;
     use super::*;
 
     const KILLED: Status = Status::Signal(SIGKILL);
@@ -318,6 +321,15 @@ mod tests {
         }
         let text = "from 0".to_owned();
         assert_eq!(supervisor.ending(), Ending::Finished { exit: Exit::SUSPENDED, text });
+    }
+
+    #[test]
+    fn nobody_is_suspected_of_hanging_after_ctrl_c() {
+        let holdup = Holdup { ranks: vec![0], stopped: false, lasted: Duration::from_secs(10) };
+        let alarm = || Event::Alarm(Alarm::Suspected(holdup.clone()));
+        assert!(!after([]).handle(alarm(), Duration::ZERO).is_empty());
+        let mut interrupted = after([Event::Signalled { signal: SIGINT }]);
+        assert!(interrupted.handle(alarm(), Duration::ZERO).is_empty());
     }
 
     #[test]

@@ -61,7 +61,12 @@ pub fn explain(fault: &Fault, shortage: Option<&Shortage>, logs: &Logs, lead: Ou
             .cause(
                 "that comes from outside: a user, a scheduler, or a daemon that guards host memory",
             )
-            .hint("with `abreast.resume` in the script, `--restarts K` carries on after this"),
+            .hint(match fault.step {
+                Some(_) => {
+                    "the same command goes on from the last checkpoint, as `--restarts K` does"
+                }
+                None => "with `abreast.resume` in the script, `--restarts K` carries on after this",
+            }),
         (Cause::Died(Status::Signal(SIGBUS)), _) => {
             failure.hint("a full /dev/shm does this; in Docker, pass `--shm-size=1g`")
         }

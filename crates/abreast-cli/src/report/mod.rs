@@ -15,7 +15,7 @@ use maud::html;
 
 use crate::page::{self, Tone};
 use crate::runs::{self, Run, State};
-use crate::{Exit, Failure, say};
+use crate::{Exit, Failure, figures, say};
 
 /// The CSS class of each part of `Times`.
 const PARTS: [&str; 6] = ["compute", "exchange", "data", "slowest", "whole", "saving"];
@@ -55,6 +55,11 @@ pub fn main(mut args: Args) -> Result<Exit, Failure> {
     if args.json {
         let _ = writeln!(std::io::stdout(), "{}", run.json(summary.as_ref()));
         return Ok(Exit::SUCCESS);
+    }
+    if args.run.is_none() {
+        let start = run.start();
+        let [command, directory] = [start.command, start.directory].map(figures::one_line);
+        say::note(format_args!("the newest run is `{command}`, in {directory}"));
     }
     let named = |ending| PathBuf::from(format!("abreast-{}.{ending}", run.name()));
     let (trace, page) = match args.trace {
