@@ -16,9 +16,9 @@ use crate::segment::{CHUNK_BYTES, Label, Segment, Slot};
 use crate::step::Step;
 use crate::{Attempt, Error};
 
-/// Workers that do equal work come this close together. One that sleeps wakes late and with cold
-/// caches, and so makes the others wait at the next meeting.
-const SPIN: Duration = Duration::from_millis(4);
+/// Spinning for milliseconds gains nothing on a quiet machine. On a busy one it costs a fifth of a
+/// step, as it keeps a core from the peer that is awaited.
+const SPIN: Duration = Duration::from_micros(250);
 /// Between two looks. Reading the clock takes more from a hyperthread next door than pausing does.
 const PAUSES: usize = 8;
 /// How often a sleeping worker looks for dead peers.
