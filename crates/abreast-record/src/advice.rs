@@ -8,6 +8,8 @@ use crate::{Event, Record, Summary, Treatment};
 const WORTHWHILE: f64 = 0.1;
 /// Every script does something outside its model, so only this much of that is a loss.
 const OUTSIDE_ALLOWED: f64 = 0.4;
+/// Splitting even the smallest PyTorch model adds a millisecond or two to its step.
+const SHORT_STEP_SECONDS: f64 = 0.005;
 
 /// What to change.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -82,7 +84,17 @@ impl Advice {
                  worker repeats; use a larger batch, or move that work into the model",
                 part(outside)
             ),
-            _ => format!("{} is compute, so more or faster devices would help", part(time.compute)),
+            _ => match short_step(summary, record) {
+                Some(seconds) => format!(
+                    "a step's compute takes only {:.1} ms, too little to gain from splitting it; \
+                     use a larger batch, or fewer workers (`-n`)",
+                    1e3 * seconds
+                ),
+                None => format!(
+                    "{} is compute, so more or faster devices would help",
+                    part(time.compute)
+                ),
+            },
         };
         Self { limit, text }
     }
@@ -104,6 +116,15 @@ fn outside(summary: &Summary) -> f64 {
     let timed = totals.filter(|total| total.in_model > 0.0);
     let parts = timed.map(|total| (total.seconds.compute - total.in_model) / total.seconds.total());
     parts.reduce(f64::min).unwrap_or(0.0)
+}
+
+/// The compute of a script's step, if splitting it is likely to be much of that.
+fn short_step(summary: &Summary, record: &Record) -> Option<f64> {
+    let totals = summary.workers.iter().map(|worker| &worker.total);
+    let longest =
+        totals.map(|total| total.seconds.compute / total.count as f64).reduce(f64::max)?;
+    let is_split = summary.workers.len() > 1 && !is_executable(record);
+    (is_split && longest < SHORT_STEP_SECONDS).then_some(longest)
 }
 
 fn slowest_whole_module(record: &Record) -> Option<String> {

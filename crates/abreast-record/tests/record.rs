@@ -180,6 +180,23 @@ fn the_advice_follows_the_largest_loss() {
 }
 
 #[test]
+fn more_devices_are_not_advised_for_a_step_too_short_to_split() {
+    let advise = |workers: usize, seconds: f64| {
+        let folder = tempdir().unwrap();
+        for rank in 0..workers {
+            Log::open(folder.path(), Some(rank))
+                .unwrap()
+                .write(span(2, computing(seconds)))
+                .unwrap();
+        }
+        summary(folder.path()).advice(&Record::read(folder.path()).unwrap()).text
+    };
+    assert!(advise(2, 0.0023).contains("only 2.3 ms, too little to gain from splitting"));
+    assert!(advise(3, 0.1).contains("more or faster devices"));
+    assert!(!advise(1, 0.0023).contains("fewer workers"));
+}
+
+#[test]
 fn only_a_script_is_advised_about_its_dataloader() {
     let advise = |field: &str| {
         let folder = tempdir().unwrap();
