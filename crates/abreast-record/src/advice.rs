@@ -84,17 +84,7 @@ impl Advice {
                  worker repeats; use a larger batch, or move that work into the model",
                 part(outside)
             ),
-            _ => match short_step(summary, record) {
-                Some(seconds) => format!(
-                    "a step's compute takes only {:.1} ms, too little to gain from splitting it; \
-                     use a larger batch, or fewer workers (`-n`)",
-                    1e3 * seconds
-                ),
-                None => format!(
-                    "{} is compute, so more or faster devices would help",
-                    part(time.compute)
-                ),
-            },
+            _ => about_compute(summary, record, &part(time.compute)),
         };
         Self { limit, text }
     }
@@ -118,13 +108,28 @@ fn outside(summary: &Summary) -> f64 {
     parts.reduce(f64::min).unwrap_or(0.0)
 }
 
-/// The compute of a script's step, if splitting it is likely to be much of that.
-fn short_step(summary: &Summary, record: &Record) -> Option<f64> {
+/// With no loss to remedy, the question is whether more workers would pay.
+fn about_compute(summary: &Summary, record: &Record, part: &str) -> String {
     let totals = summary.workers.iter().map(|worker| &worker.total);
-    let longest =
-        totals.map(|total| total.seconds.compute / total.count as f64).reduce(f64::max)?;
-    let is_split = summary.workers.len() > 1 && !is_executable(record);
-    (is_split && longest < SHORT_STEP_SECONDS).then_some(longest)
+    let step = totals.map(|total| total.seconds.compute / total.count as f64).fold(0.0, f64::max);
+    let has_shed = record.happenings().iter().any(|entry| match entry.event {
+        Event::Decision { workers, .. } => workers < record.workers.len(),
+        _ => false,
+    });
+    if summary.workers.len() > 1 && !is_executable(record) && step < SHORT_STEP_SECONDS {
+        format!(
+            "a step's compute takes only {:.1} ms, too little to gain from splitting it; use a \
+             larger batch, or fewer workers (`-n`)",
+            1e3 * step
+        )
+    } else if has_shed {
+        format!(
+            "{part} is compute, and the planner let workers go; use faster devices, or a larger \
+             batch, for which it may keep more"
+        )
+    } else {
+        format!("{part} is compute, so more or faster devices would help")
+    }
 }
 
 fn slowest_whole_module(record: &Record) -> Option<String> {

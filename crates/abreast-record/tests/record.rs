@@ -197,6 +197,22 @@ fn more_devices_are_not_advised_for_a_step_too_short_to_split() {
 }
 
 #[test]
+fn more_devices_are_not_advised_once_the_planner_has_shed_some() {
+    let advise = |kept: usize| {
+        let folder = tempdir().unwrap();
+        for rank in 0..3 {
+            Log::open(folder.path(), Some(rank)).unwrap().write(span(2, computing(0.1))).unwrap();
+        }
+        let mut lead = Log::open(folder.path(), Some(0)).unwrap();
+        lead.write(Event::Decision { workers: kept, why: String::new() }).unwrap();
+        lead.write(span(3, computing(0.1))).unwrap();
+        summary(folder.path()).advice(&Record::read(folder.path()).unwrap()).text
+    };
+    assert!(advise(1).contains("the planner let workers go"));
+    assert!(advise(3).contains("more or faster devices"));
+}
+
+#[test]
 fn only_a_script_is_advised_about_its_dataloader() {
     let advise = |field: &str| {
         let folder = tempdir().unwrap();
