@@ -60,6 +60,20 @@ class Layout(NamedTuple):
         runs = whole.unflatten(dim, (blocks, -1))
         return runs.narrow(dim + 1, start, count).flatten(dim, dim + 1)
 
+    def as_in_a_share(self, whole: Tensor) -> Tensor:
+        """The same rows, with no gaps between them if `whole` has none.
+
+        A backward kernel may take it for granted that what its forward saved is gapless, and read
+        a slice of it wrongly without an error. Layer norm's does so with its statistics.
+        """
+        rows = self.rows_of(whole)
+        if rows.is_contiguous() and whole.is_contiguous():
+            return rows
+        if not tracker.is_dense(whole.shape, whole.stride()):
+            return rows
+        spec = cut_spec(whole.shape, whole.stride(), whole.dtype, self)
+        return laid_out(rows, *spec.local[:2]) if spec.layout == self else rows.clone()
+
     def __str__(self) -> str:
         rows = " + ".join(map(str, self.counts))
         return f"dim {self.dim} as " + (rows if self.blocks == 1 else f"{self.blocks} x ({rows})")

@@ -108,7 +108,7 @@ class SplitStep:
             tensor = tensor.joined()
         elif self._is_of_the_loss(tensor, cut):
             witness.see(tensor)
-        return cut.rows_of(tensor) if cut else tensor
+        return cut.as_in_a_share(tensor) if cut else tensor
 
     def _is_of_the_loss(self, plain: Tensor, cut: Layout | None) -> bool:
         """Whether a whole operand is a target after the call, or a reduced loss's gradient."""

@@ -21,6 +21,19 @@ def case_time_major_transformer(wrap):
     return train(model, loss)
 
 
+def case_whole_layer_norm_gets_a_cut_gradient(wrap):
+    """The residual brings a gradient that is cut along dim 1 to statistics saved whole."""
+
+    def forward(self, x):
+        x = F.layer_norm(x, [4], self.scale)
+        return x + self.gru(x)[0]
+
+    model = Custom(forward, gru=nn.GRU(4, 4), scale=nn.Parameter(rows(4)))
+    model = wrap.model(model.double())
+    x = rows(5, 6, 4).requires_grad_()
+    return train(model, lambda step: model(x).sin().mean()) | {"input's gradient": x.grad}
+
+
 def case_encoder_inference_kernels(wrap):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model = wrap.model(nn.TransformerEncoder(layer, 2).double().eval())
