@@ -62,7 +62,7 @@ def test_max_rows_refuses_to_recompute_from_a_changed_tensor(errors):
 
 
 class TestArguments:
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def parallel(self):
         import abreast
         from torch import nn

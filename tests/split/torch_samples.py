@@ -1,7 +1,8 @@
 """Holds the tracker to torch's own catalogue of operations and their sample inputs.
 
 Each sample is run plainly, and then with each tensor cut along each of its dimensions, forward and
-backward. A wrong rule shows as a difference; an operation without a rule must merely survive.
+backward. It is also run whole with only its gradient cut, as a layer that comes before the cut may
+be. A wrong rule shows as a difference; an operation without a rule must merely survive.
 
     abreast run -n 3 torch_samples.py SAMPLES_PER_OPERATION [NAME...]
 """
@@ -28,6 +29,12 @@ UNDEFINED |= {"resize_as_", "empty_permuted"}
 UNDEFINED |= {"as_strided", "as_strided_copy", "as_strided_scatter"}
 # It reads a tensor of positions without asking the dispatcher, which raises for a share.
 UNDEFINED |= {"tensor_split"}
+# In a way to cut, this stands beside the positions of the arguments.
+GRADIENT = "gradient"
+
+
+def is_cut(tensors):
+    return any(type(tensor) is Share and tensor.cell.is_local for tensor in tensors)
 
 
 def evaluate(function, leaves, structure, cuts):
@@ -46,7 +53,7 @@ def evaluate(function, leaves, structure, cuts):
         given.append(leaf)
     first, args, kwargs = tree_unflatten(given, structure)
     results = tree_leaves(function(first, *args, **kwargs))
-    stayed_cut = any(type(result) is Share and result.cell.is_local for result in results)
+    stayed_cut = is_cut(results)
 
     dense = [r for r in results if isinstance(r, torch.Tensor) and r.layout is torch.strided]
     outputs = [r for r in dense if r.requires_grad]
@@ -55,20 +62,25 @@ def evaluate(function, leaves, structure, cuts):
         for n, (output, direction) in enumerate(zip(outputs, directions, strict=True)):
             if type(output) is Share and output.spec.layout:
                 directions[n] = cut(direction, output.spec.layout).clone()
+            elif (dim := cuts.get(GRADIENT, output.ndim)) < output.ndim and can_cut(direction):
+                directions[n] = cut(direction, Layout.even(output.shape, dim)).clone()
         results += torch.autograd.grad(outputs, inputs, directions, allow_unused=True)
+        stayed_cut = is_cut(results) if GRADIENT in cuts else stayed_cut
     results += [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     return [whole(r.detach()) if isinstance(r, torch.Tensor) else r for r in results], stayed_cut
 
 
 def ways_to_cut(leaves):
-    """Each tensor alone along each dimension, and all that have a dimension's size together."""
+    """Each tensor alone along each dimension, all that have a dimension's size together, and the
+    result's gradient alone."""
     tensors = {n: t for n, t in enumerate(leaves) if type(t) is torch.Tensor and can_cut(t)}
     ways = [{n: d} for n, t in tensors.items() for d in range(t.ndim) if t.size(d) > 1]
     for way in list(ways):
         ((n, d),) = way.items()
         alike = {m: d for m, t in tensors.items() if t.shape[d : d + 1] == (tensors[n].size(d),)}
         ways += [alike] if alike not in ways else []
-    return ways
+    dimensions = max((t.ndim for t in tensors.values() if t.requires_grad), default=0)
+    return ways + [{GRADIENT: d} for d in range(dimensions)]
 
 
 def check(info, function, limit):
@@ -94,8 +106,13 @@ def check(info, function, limit):
         try:
             got, stayed_cut = evaluate(function, leaves, structure, way)
             split += stayed_cut
-            tight = {"rtol": 1e-9, "atol": 1e-9} if dtype is torch.float64 else {}
-            torch.testing.assert_close(got, want, equal_nan=True, **tight)
+            for ours, plain in zip(got, want, strict=True):
+                # A float64 sample may have a float32 argument, and so a float32 gradient.
+                is_single = getattr(plain, "dtype", None) is torch.float32
+                tight = {"rtol": 1e-9, "atol": 1e-9} if dtype is torch.float64 else {}
+                torch.testing.assert_close(
+                    ours, plain, equal_nan=True, **{} if is_single else tight
+                )
         except Exception as error:
             faults.append(f"{info.full_name} {sample.summary()} cut {way}: {error!r}"[:700])
     return faults, tried, split
