@@ -38,6 +38,11 @@ LAYERS = {
         nn.MultiheadAttention(WIDTH, 2), lambda f, x: f(x, x, x, need_weights=False)[0]
     ),
     "residual": lambda: Around(nn.Linear(WIDTH, WIDTH), lambda f, x: x + f(f(x).tanh())),
+    "residual over the batch": lambda: Around(nn.GRU(WIDTH, WIDTH), lambda f, x: x + f(x)[0]),
+    "group norm": lambda: Around(nn.GroupNorm(2, WIDTH), lambda f, x: f(x.mT).mT),
+    # Its default eps would magnify the rounding of a row that is zero 100 million times.
+    "rms norm": lambda: nn.RMSNorm(WIDTH, eps=1e-5),
+    "prelu": lambda: Around(nn.PReLU(WIDTH), lambda f, x: f(x.mT).mT),
     "some rows": lambda: Around(
         nn.Linear(WIDTH, WIDTH), lambda f, x: x.index_put((m := x[:, 0, 0] > 0.1,), f(x[m]))
     ),
@@ -48,6 +53,9 @@ FUNCTIONS = {
     "noise": lambda x: x + 0.1 * torch.randn_like(x),
     "noise by shape": lambda x: x + 0.1 * torch.rand(len(x), 1, 1),
     "softmax": lambda x: x.softmax(-1),
+    "normalise": lambda x: F.layer_norm(x, [WIDTH]),
+    "max pool": lambda x: F.max_pool2d(x[:, None], 3, 1, 1)[:, 0],
+    "self-attention": lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0],
     "trim": lambda x: F.pad(x[:, 1:], (0, 0, 0, 1)),
     "gather": lambda x: x.gather(1, x.argsort(dim=1, stable=True)),
     "centre": lambda x: x - x.mean(0),
