@@ -112,6 +112,24 @@ def train(parts, loss, inside, batches, seed, wrap):
     return [*found, *(p.grad for p in model.parameters()), model.state_dict(), torch.rand(1)]
 
 
+def nudged(bits, model):
+    """The plain model, with its input changed in the last bits."""
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + bits * 2**-52))
+    return model
+
+
+def assert_plain(got, recipe):
+    """Where two values tie for a maximum, rounding decides which gets the gradient, in one process
+    too. So the result must be plain PyTorch's on the input, or on one that rounding could give."""
+    errors = []
+    for wrap in [lambda model: model, *(partial(nudged, bits) for bits in range(1, 8))]:
+        try:
+            return torch.testing.assert_close(got, train(*recipe, wrap), rtol=1e-9, atol=1e-9)
+        except AssertionError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def main(first, count):
     for seed in range(first, first + count):
         dice = random.Random(seed)
@@ -122,11 +140,10 @@ def main(first, count):
         batches = [(dice.randint(1, 9), dice.randint(2, 4)) for _ in range(3)]
         recipe = parts, dice.choice(list(LOSSES)), dice.random() < 0.5, batches, seed
         max_rows = dice.choice([None, None, None, 1, 2])
-        want = train(*recipe, lambda model: model)
         try:
             with contextlib.redirect_stderr(io.StringIO()):
                 got = train(*recipe, partial(abreast.parallel, max_rows=max_rows))
-            torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-9)
+            assert_plain(got, recipe)
         except Exception:
             print(f"{recipe}, max_rows={max_rows}")
             raise
