@@ -6,6 +6,7 @@ script sees, and a script that makes no model parallel is recorded all the same.
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +52,9 @@ def attach(recorder: Recorder) -> None:
 
     @atexit.register
     def end() -> None:
-        if scope.is_outermost():
+        # An error may have cut the step short, and its weights would then seem to differ.
+        has_failed = isinstance(getattr(sys, "last_value", None), Exception)
+        if scope.is_outermost() and not has_failed:
             recorder.end_step()
 
     nn.Module.__call__ = call  # type: ignore[method-assign]
