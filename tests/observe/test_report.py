@@ -120,6 +120,35 @@ def test_a_record_in_the_first_format_still_reads(tmp_path):
     assert (found["summary"]["straggler"], found["advice"]["limit"]) == (1, "slowest")
     text = Page(report(FIRST_FORMAT / "events.jsonl", "-o", "-", cwd=tmp_path).stdout).text
     assert "1 Running whole" in text and "Left out" not in text
+    assert not re.search(r"abreast itself \d", text), "it was not measured"
+
+
+def test_abreasts_own_time_is_a_part_of_its_own_and_the_advice_follows(tmp_path):
+    # It records as the torch front does, without the seconds that importing torch takes.
+    source = """
+        import time, abreast
+        from abreast._native import steps
+        from abreast._record import Phase, Spending, exchanged
+        from abreast._transport import connect
+        for _ in range(4):
+            with Spending(Phase.MODEL), Spending(Phase.OWN):
+                time.sleep(0.1)
+                connect().barrier("a step")
+                exchanged(8)
+            steps.optimized(abreast)
+    """
+    script, env = write(tmp_path, source), {"ABREAST_RUNS_DIR": "runs"}
+    time, advice = on_workers(2, script, cwd=tmp_path, env=env).stderr.splitlines()[-3:-1]
+    parts = {name: int(n) for name, n in re.findall(r"[:,] ([a-z ]+) (\d+)%", time)}
+    assert parts["abreast itself"] > 50 and sum(parts.values()) == 100
+    assert f"abreast itself takes {parts['abreast itself']}%" in advice
+    found = json.loads(report("--json", cwd=tmp_path).stdout)
+    assert found["advice"]["limit"] == "own" and found["summary"]["time"]["own"] > 0.5
+    page = report("-o", "-", cwd=tmp_path).stdout
+    assert re.search(r'<span class="own" style="flex:[\d.]+" title="abreast itself \d+%', page)
+    assert '<path class="own" d="M' in page
+    events = json.loads(report("--trace", "-", cwd=tmp_path).stdout)["traceEvents"]
+    assert sum(event["dur"] for event in events if event["name"] == "abreast itself") >= 8e5
 
 
 @pytest.mark.parametrize("kept", [0, 0.13, 0.55, 0.97])

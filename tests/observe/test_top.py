@@ -16,8 +16,11 @@ DEADLINE = 120
 SCRIPT = """
 import time, abreast
 from abreast._native import steps
+from abreast._record import Phase, Spending
 from abreast._transport import connect
 while True:
+    with Spending(Phase.OWN):
+        time.sleep(0.04)
     time.sleep(0.2 if abreast.rank() == 1 else 0)
     connect().barrier("a step")
     steps.called(10, 4 if abreast.rank() == 0 else 3)
@@ -88,6 +91,7 @@ class Terminal:
 def test_the_live_view_marks_the_straggler_wide_and_narrow(live):
     terminal = Terminal(live.env, 24, 130)
     terminal.shows("script.py ab", "CPU", "samples/s", "exchange", "◀ straggler", "q quit")
+    assert all("▀" in terminal.worker(rank) for rank in range(3))
     assert "40%" in terminal.worker(0) and "MiB" in terminal.worker(0)
     assert ["◀" in terminal.worker(rank) for rank in range(3)] == [False, True, False]
     assert terminal.screen.title == "" and len(terminal.colours()) > 3
@@ -95,7 +99,7 @@ def test_the_live_view_marks_the_straggler_wide_and_narrow(live):
     terminal.resize(8, 40)
     terminal.shows("↑↓ scroll")
     terminal.child.send("\x1b[F")
-    terminal.shows("█ ◀")
+    terminal.shows("▀ ◀")
     assert terminal.worker(1).split()[2] == "30%"
     terminal.resize(1, 1)
     terminal.child.send("q")

@@ -53,11 +53,19 @@ pub fn share(fraction: Option<f64>) -> String {
     fraction.map_or("-".to_owned(), |fraction| format!("{:.0}%", 100.0 * fraction))
 }
 
-/// `compute 71%` and so on. The last part, saving, is there only if there was any.
+/// `compute 71%` and so on, each with its place in [`Times::parts`].
+///
+/// Saving and abreast's own time are there only if any was recorded.
+pub fn placed_time_parts(times: &Times) -> impl Iterator<Item = (usize, String)> {
+    const ALWAYS_SHOWN: usize = 5;
+    let (parts, percents) = (times.parts(), times.percents());
+    let shown = (0..parts.len()).filter(move |&at| at < ALWAYS_SHOWN || parts[at] > 0.0);
+    shown.map(move |at| (at, format!("{} {}%", Times::NAMES[at], percents[at])))
+}
+
+/// The same, without their places.
 pub fn time_parts(times: &Times) -> Vec<String> {
-    let mut parts: Vec<_> = Times::NAMES.iter().zip(times.percents()).collect();
-    parts.pop_if(|_| times.saving == 0.0);
-    parts.iter().map(|(name, percent)| format!("{name} {percent}%")).collect()
+    placed_time_parts(times).map(|(_, words)| words).collect()
 }
 
 /// With a capital and a full stop.

@@ -32,6 +32,8 @@ enum Phase {
     Whole,
     #[pyo3(name = "SAVING")]
     Saving,
+    #[pyo3(name = "OWN")]
+    Own,
 }
 
 /// Times a `with` block. The block may still change its phase.
@@ -77,6 +79,7 @@ impl Spending {
             Phase::Data => abreast_record::Phase::Data,
             Phase::Whole => abreast_record::Phase::Whole,
             Phase::Saving => abreast_record::Phase::Saving,
+            Phase::Own => abreast_record::Phase::Own,
         };
         if let Some(mark) = self.mark.take() {
             recorder().end(mark, phase);

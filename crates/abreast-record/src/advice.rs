@@ -33,12 +33,15 @@ impl Advice {
         let longest_wait = summary.workers.iter().map(|w| w.time.slowest).fold(0.0, f64::max);
         let waiting = if summary.straggler.is_some() { longest_wait } else { time.slowest };
         let outside = if is_alone || is_on_gpus(record) { 0.0 } else { outside(summary) };
+        // Twice the devices save half of the model's compute at best, and none of abreast's time.
+        let own = if time.own >= (time.compute - outside) / 2.0 { time.own } else { 0.0 };
         let losses = [
             ("data", time.data),
             ("slowest", waiting),
             ("exchange", time.exchange),
             ("whole", time.whole),
             ("saving", time.saving),
+            ("own", own),
             ("outside", outside - OUTSIDE_ALLOWED),
         ];
         let worthwhile = losses.into_iter().filter(|&(_, loss)| loss >= WORTHWHILE);
@@ -79,12 +82,18 @@ impl Advice {
                 slowest_whole_module(record).unwrap_or_else(|| "some operations".to_owned())
             ),
             ("saving", _) => format!("checkpoints take {lost}; save less often"),
+            ("own", _) => format!(
+                "abreast itself takes {lost}, as a step is many small operations, and more devices \
+                 won't shorten that; use a larger batch{}{}",
+                if is_executable(record) { "" } else { ", or `torch.compile`" },
+                if is_alone { "" } else { ", or fewer workers (`-n`)" },
+            ),
             ("outside", _) => format!(
                 "{} goes on work outside the parallel model, such as the optimizer, which every \
                  worker repeats; use a larger batch, or move that work into the model",
                 part(outside)
             ),
-            _ => about_compute(summary, record, &part(time.compute)),
+            _ => about_compute(summary, record, &part),
         };
         Self { limit, text }
     }
@@ -109,7 +118,8 @@ fn outside(summary: &Summary) -> f64 {
 }
 
 /// With no loss to remedy, the question is whether more workers would pay.
-fn about_compute(summary: &Summary, record: &Record, part: &str) -> String {
+fn about_compute(summary: &Summary, record: &Record, part: &dyn Fn(f64) -> String) -> String {
+    let (part, own) = (part(summary.time.compute), part(summary.time.own));
     let totals = summary.workers.iter().map(|worker| &worker.total);
     let step = totals.map(|total| total.seconds.compute / total.count as f64).fold(0.0, f64::max);
     let has_shed = record.happenings().iter().any(|entry| match entry.event {
@@ -126,6 +136,11 @@ fn about_compute(summary: &Summary, record: &Record, part: &str) -> String {
         format!(
             "{part} is compute, and the planner let workers go; use faster devices, or a larger \
              batch, for which it may keep more"
+        )
+    } else if summary.time.own >= WORTHWHILE {
+        format!(
+            "{part} is compute, so more or faster devices would help, though not with the {own} \
+             that abreast itself takes"
         )
     } else {
         format!("{part} is compute, so more or faster devices would help")

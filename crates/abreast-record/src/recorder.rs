@@ -31,6 +31,8 @@ pub enum Phase {
     Whole,
     /// Saving a checkpoint.
     Saving,
+    /// abreast's own work: planning operations, wrapping their results, and its guards.
+    Own,
 }
 
 /// The beginning of a phase.
@@ -123,6 +125,17 @@ impl Recorder {
         self.with(|meter| meter.spent.slowest += time.as_secs_f64());
     }
 
+    /// Says, before a phase ends, how much of it was abreast's own work, which it then loses.
+    ///
+    /// This is for slivers too short to be phases. No more is taken than the step under way has
+    /// left, so those that were measured before it began cannot make it longer than it was.
+    pub fn spent_on_its_own(&self, time: Duration) {
+        self.with(|Meter { spent, finished_to: step, .. }| {
+            let left = step.at.elapsed().as_secs_f64() - (spent.total() - step.spent.total());
+            spent.own += time.as_secs_f64().min(left.max(0.0));
+        });
+    }
+
     /// Says that of the waiting for others since `mark`, up to `time` was for one that loaded data.
     pub fn waited_for_data(&self, mark: Mark, time: Duration) {
         self.with(|Meter { spent, .. }| {
@@ -201,6 +214,7 @@ impl Meter {
             Phase::Data => &mut self.spent.data,
             Phase::Whole => &mut self.spent.whole,
             Phase::Saving => &mut self.spent.saving,
+            Phase::Own => &mut self.spent.own,
         } += (mark.at.elapsed().as_secs_f64() - nested).max(0.0);
     }
 

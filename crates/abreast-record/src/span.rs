@@ -18,22 +18,25 @@ pub struct Times {
     pub whole: f64,
     /// The part of saving checkpoints that training waits for.
     pub saving: f64,
+    /// abreast's own work on the host, which every worker repeats and more devices don't divide.
+    pub own: f64,
 }
 
 impl Times {
     /// What to call each of [`Times::parts`].
-    pub const NAMES: [&str; 6] = [
+    pub const NAMES: [&str; 7] = [
         "compute",
         "exchange",
         "waiting for data",
         "waiting for the slowest worker",
         "running whole",
         "saving checkpoints",
+        "abreast itself",
     ];
 
     /// The fields, in order.
-    pub fn parts(&self) -> [f64; 6] {
-        [self.compute, self.exchange, self.data, self.slowest, self.whole, self.saving]
+    pub fn parts(&self) -> [f64; 7] {
+        [self.compute, self.exchange, self.data, self.slowest, self.whole, self.saving, self.own]
     }
 
     /// The sum of the parts.
@@ -49,10 +52,10 @@ impl Times {
     }
 
     /// Each part in whole percents, which add up to 100 unless there is no time at all.
-    pub fn percents(&self) -> [u32; 6] {
+    pub fn percents(&self) -> [u32; 7] {
         let exact = self.fractions().parts().map(|fraction| fraction * 100.0);
         let mut percents = exact.map(|percent| percent as u32);
-        let mut by_remainder = [0, 1, 2, 3, 4, 5];
+        let mut by_remainder = [0, 1, 2, 3, 4, 5, 6];
         by_remainder.sort_by(|&a, &b| exact[b].fract().total_cmp(&exact[a].fract()));
         let missing = exact.iter().map(|percent| percent.fract()).sum::<f64>().round();
         by_remainder.iter().take(missing as usize).for_each(|&part| percents[part] += 1);
@@ -64,10 +67,10 @@ impl Times {
     }
 
     pub(crate) fn with(&self, other: &Self, combine: impl Fn(f64, f64) -> f64) -> Self {
-        let (own, other) = (self.parts(), other.parts());
-        let [compute, exchange, data, slowest, whole, saving] =
-            std::array::from_fn(|part| combine(own[part], other[part]));
-        Self { compute, exchange, data, slowest, whole, saving }
+        let (these, those) = (self.parts(), other.parts());
+        let [compute, exchange, data, slowest, whole, saving, own] =
+            std::array::from_fn(|part| combine(these[part], those[part]));
+        Self { compute, exchange, data, slowest, whole, saving, own }
     }
 }
 

@@ -238,3 +238,63 @@ fn workers_that_never_split_anything_are_told_so() {
     let advice = summary(folder.path()).advice(&Record::read(folder.path()).unwrap());
     assert!(advice.text.contains("`model = abreast.parallel(model)`"), "{advice:?}");
 }
+
+#[test]
+fn own_time_leaves_the_phase_around_it_and_no_moment_counts_twice() {
+    let folder = tempdir().unwrap();
+    let recorder = Recorder::new(folder.path(), 0, "cpu");
+    let model = |work: &dyn Fn()| {
+        recorder.spend(Phase::Model, work);
+        recorder.step();
+    };
+    model(&|| {
+        sleep(PAUSE);
+        recorder.spent_on_its_own(PAUSE / 4);
+    });
+    model(&|| {
+        recorder.spend(Phase::Own, || {
+            sleep(PAUSE);
+            recorder.spend(Phase::Exchange, || sleep(PAUSE));
+        });
+    });
+    model(&|| {
+        recorder.spend(Phase::Exchange, || sleep(PAUSE));
+        sleep(PAUSE);
+        recorder.spent_on_its_own(1000 * PAUSE);
+    });
+
+    let record = Record::read(folder.path()).unwrap();
+    let mut began = record.workers[&0][1].time;
+    for (end, Span { seconds, in_model, .. }) in record.spans(0) {
+        assert!((seconds.total() - (end - began)).abs() < 1e-4, "{seconds:?}");
+        assert!(*in_model <= seconds.compute, "{seconds:?}");
+        began = end;
+    }
+    let spans: Vec<_> = record.spans(0).map(|(_, span)| span).collect();
+    let [slivers, nested, excessive] = spans[..] else { panic!("{spans:?}") };
+    assert!(slivers.seconds.own == 0.005 && slivers.in_model >= 0.015, "{slivers:?}");
+    for Span { seconds, .. } in [nested, excessive] {
+        assert!(seconds.own >= 0.02 && seconds.exchange >= 0.02, "{seconds:?}");
+    }
+}
+
+#[test]
+fn more_devices_are_advised_only_where_they_would_save_more_than_abreast_itself_takes() {
+    let advise = |workers: usize, own: f64| {
+        let folder = tempdir().unwrap();
+        for rank in 0..workers {
+            let seconds = Times { own, ..computing(1.0 - own) };
+            Log::open(folder.path(), Some(rank)).unwrap().write(span(2, seconds)).unwrap();
+        }
+        summary(folder.path()).advice(&Record::read(folder.path()).unwrap())
+    };
+    let (large, alone) = (advise(3, 0.4), advise(1, 0.4));
+    assert_eq!((large.limit, alone.limit), ("own", "own"));
+    for words in ["takes 40% of the time", "more devices won't", "torch.compile", "fewer workers"] {
+        assert!(large.text.contains(words), "{large:?}");
+    }
+    assert!(!alone.text.contains("fewer workers"));
+    let text = advise(2, 0.2).text;
+    assert!(text.starts_with("80% of the time is compute") && text.contains("not with the 20%"));
+    assert!(advise(2, 0.02).text.ends_with("devices would help"));
+}

@@ -10,6 +10,7 @@ class Phase:
     DATA: ClassVar[Phase]
     WHOLE: ClassVar[Phase]
     SAVING: ClassVar[Phase]
+    OWN: ClassVar[Phase]
 
 @final
 class Spending:

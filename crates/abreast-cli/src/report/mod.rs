@@ -18,7 +18,7 @@ use crate::runs::{self, Run, State};
 use crate::{Exit, Failure, figures, say};
 
 /// The CSS class of each part of `Times`.
-const PARTS: [&str; 6] = ["compute", "exchange", "data", "slowest", "whole", "saving"];
+const PARTS: [&str; 7] = ["compute", "exchange", "data", "slowest", "whole", "saving", "own"];
 
 const EXAMPLES: &str = "\
 Examples:

@@ -34,7 +34,7 @@ pub fn time(summary: &Summary) -> Markup {
     let has_gpus = summary.workers.iter().any(|worker| worker.total.device_memory.is_some());
     let body = html! {
         (bar("large", &summary.time))
-        (chart::legend(PARTS.into_iter().zip(figures::time_parts(&summary.time))))
+        (chart::legend(figures::placed_time_parts(&summary.time).map(|(at, words)| (PARTS[at], words))))
         div.scroll { table {
             tr {
                 th { "Worker" } th.number { "Last step" } th.number { "Share" }
@@ -61,10 +61,11 @@ pub fn time(summary: &Summary) -> Markup {
 }
 
 fn bar(size: &str, times: &Times) -> Markup {
-    let parts = PARTS.into_iter().zip(times.parts()).zip(figures::time_parts(times));
+    let parts =
+        figures::placed_time_parts(times).map(|(at, words)| (PARTS[at], times.parts()[at], words));
     html! {
         div.bar.(size) role="img" aria-label=(figures::time_parts(times).join(", ")) {
-            @for ((class, fraction), words) in parts.filter(|((_, part), _)| *part >= 0.001) {
+            @for (class, fraction, words) in parts.filter(|(_, part, _)| *part >= 0.001) {
                 span.(class) style=(format!("flex:{:.1}", fraction * 1e3)) title=(words) {}
             }
         }

@@ -168,7 +168,7 @@ fn throughput(columns: &[Column], x: &Axis, of_samples: bool, rules: &Markup) ->
 }
 
 fn lane(columns: &[Column], x: &Axis) -> Markup {
-    let (mut parts, mut starting) = ([const { String::new() }; 6], String::new());
+    let (mut parts, mut starting) = ([const { String::new() }; PARTS.len()], String::new());
     for Column { from, to, span } in columns {
         let (left, right) = (x.at(*from), x.at(*to));
         let block = |path: &mut String, bottom: f64, top: f64| {

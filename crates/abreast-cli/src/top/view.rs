@@ -15,13 +15,14 @@ use crate::runs::{Run, State};
 use crate::say;
 
 /// The parts of `Times`. Each has a sign of its own, so that a bar reads without colour.
-const PARTS: [(&str, &str, Color); 6] = [
+const PARTS: [(&str, &str, Color); 7] = [
     ("compute", "█", Color::Blue),
     ("exchange", "▓", Color::Magenta),
     ("data", "▒", Color::Cyan),
     ("wait", "░", Color::Red),
     ("whole", "▄", Color::Yellow),
     ("save", "▁", Color::Gray),
+    ("own", "▀", Color::Green),
 ];
 const STRAGGLER: &str = " ◀ straggler";
 const LONGEST_BAR: usize = 50;
