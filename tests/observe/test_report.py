@@ -168,6 +168,16 @@ def test_a_script_that_takes_no_steps_has_a_report_and_no_summary(tmp_path):
     assert "recorded no steps" in report("-o", "-", cwd=tmp_path).stdout
 
 
+def test_only_its_owner_may_read_a_runs_record(tmp_path):
+    earlier = tmp_path / "runs" / "20200101-000000-aaaa"
+    earlier.mkdir(parents=True)
+    earlier.chmod(0o755)
+    options = {"cwd": tmp_path, "env": {"ABREAST_RUNS_DIR": "runs"}, "umask": 0}
+    on_workers(2, write(tmp_path, "pass"), "--token=abc", **options)
+    paths = [*tmp_path.glob("runs/*"), *tmp_path.glob("runs/*/*.jsonl")]
+    assert len(paths) == 5 and not [path for path in paths if path.stat().st_mode & 0o077]
+
+
 def test_mistakes_are_explained(tmp_path):
     def error(*words):
         done = report(*words, cwd=tmp_path, check=False)

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
@@ -14,6 +15,8 @@ pub const VERSION: u32 = 1;
 /// The size at which a log is thinned.
 pub const LOG_BYTES: u64 = 1 << 20;
 
+/// A command line or an error's text may have a token in it.
+const OWNER_ONLY: u32 = 0o600;
 const MOST_SPANS: usize = 1000;
 const SPAN_BYTES: usize = 360 << 10;
 const MODEL_BYTES: usize = 360 << 10;
@@ -46,7 +49,7 @@ impl Log {
     /// Opens the log of a worker in a run's folder, or the launcher's. A restart adds to it.
     pub fn open(folder: &Path, worker: Option<usize>) -> io::Result<Self> {
         let path = folder.join(file_name(worker));
-        let file = File::options().create(true).append(true).open(&path)?;
+        let file = File::options().create(true).append(true).mode(OWNER_ONLY).open(&path)?;
         let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let mut log =
             Self { path, bytes: file.metadata()?.len(), file, opened: (Instant::now(), date) };
@@ -80,7 +83,12 @@ impl Log {
         let entries = drop_excess(merge_spans(parse(&fs::read(&self.path)?).0));
         let bytes: Vec<_> = entries.iter().flat_map(line).collect();
         let draft = self.path.with_extension("draft");
-        let mut file = File::create(&draft)?;
+        let mut file = File::options()
+            .create(true)
+            .write(true)
+            .truncate(true)
+            .mode(OWNER_ONLY)
+            .open(&draft)?;
         file.write_all(&bytes)?;
         fs::rename(draft, &self.path)?;
         (self.file, self.bytes) = (file, bytes.len() as u64);

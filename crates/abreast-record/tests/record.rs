@@ -1,6 +1,7 @@
 //! Writes records as a worker does, damages them, and reads them back.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
@@ -82,7 +83,8 @@ fn a_long_run_stays_within_its_bound_and_keeps_its_totals() {
         if step % 20 == 0 {
             log.write(Event::Note { message: format!("{step} {}", "é".repeat(9000)) }).unwrap();
         }
-        assert!(fs::metadata(&path).unwrap().len() <= LOG_BYTES);
+        let status = fs::metadata(&path).unwrap();
+        assert!(status.len() <= LOG_BYTES && status.permissions().mode() & 0o077 == 0);
     }
 
     let record = Record::read(folder.path()).unwrap();

@@ -97,7 +97,10 @@ fn check(args: &Args, context: &Context) -> Result<Outcome, Stop> {
         Count::Auto => DEFAULT_WORKERS,
         Count::Exactly(workers) => workers,
     };
-    let scratch = tempfile::Builder::new().prefix("abreast-check-").tempdir();
+    let scratch = tempfile::Builder::new()
+        .prefix("abreast-check-")
+        .permissions(launch::owner_only())
+        .tempdir();
     let scratch = scratch.or_fail(|| "cannot make a folder for the recordings")?;
     let runs = Runs { program: &program, steps: args.steps, scratch: scratch.path(), context };
     let split = Options {

@@ -1,8 +1,9 @@
 //! Each run has a folder of its own, outside the project. The oldest ones make way for the new.
 
 use std::env;
-use std::fs::{File, TryLockError};
+use std::fs::{File, Permissions, TryLockError};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -30,13 +31,20 @@ impl Folder {
         fs_err::create_dir_all(runs)?;
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let stamp = now.replace(['-', ':'], "").replace(['T', 'Z'], "-");
-        let path = tempfile::Builder::new().prefix(&stamp).rand_bytes(4).tempdir_in(runs)?.keep();
+        let mut builder = tempfile::Builder::new();
+        let path =
+            builder.prefix(&stamp).rand_bytes(4).permissions(owner_only()).tempdir_in(runs)?.keep();
         let lock = File::open(&path)?;
         // Some network file systems have no locks. Age alone then decides what is pruned.
         let _ = lock.lock_shared();
         prune(runs);
         Ok(Self { path, _lock: lock })
     }
+}
+
+/// For a folder that holds command lines or output, which may have tokens in them.
+pub fn owner_only() -> Permissions {
+    Permissions::from_mode(0o700)
 }
 
 /// Whether the run that has this folder is still going on.
@@ -49,6 +57,15 @@ fn prune(runs: &Path) {
     let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
     names.retain(|name| is_run(name));
     names.sort_unstable();
+    // Earlier releases left their runs open to all.
+    for path in names.iter().map(|name| runs.join(name)) {
+        if path
+            .symlink_metadata()
+            .is_ok_and(|it| it.is_dir() && it.permissions().mode() & 0o077 != 0)
+        {
+            let _ = std::fs::set_permissions(path, owner_only());
+        }
+    }
     for name in names.iter().rev().skip(RUNS_KEPT) {
         let path = runs.join(name);
         if !is_running(&path) {

@@ -48,7 +48,7 @@ use self::ending::{Cause, Ending, Fault};
 use self::event::Status;
 use self::folder::Folder;
 pub(crate) use self::folder::is_running;
-pub use self::folder::runs_dir;
+pub use self::folder::{owner_only, runs_dir};
 use self::logs::Logs;
 pub use self::options::{BatchNorm, Count, Draws, Options};
 pub use self::program::{Program, Target};
