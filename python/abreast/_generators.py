@@ -29,6 +29,19 @@ def makes_generators(kind: Any) -> bool:
     return issubclass(kind, KINDS) and not issubclass(kind, random.SystemRandom)
 
 
+def is_usable(generator: Any) -> bool:
+    """False for a GPU's generator in a forked loader process, where nothing can draw from it."""
+    kind = type(generator)
+    if issubclass(kind, torch.Generator) and not (
+        kind is torch.Generator and generator.device.type == "cpu"
+    ):
+        try:
+            set_state(generator, state_of(generator))
+        except RuntimeError:
+            return False
+    return True
+
+
 def of_process() -> dict[str, Any]:
     """The generators behind `torch.rand`, `np.random.rand` and `random.random`."""
     found = {

@@ -387,6 +387,28 @@ def case_a_resumed_run_goes_on_with_the_same_batches():
     return logs
 
 
+class AsOnCuda(torch.Generator):
+    """A GPU's generator, which a forked process can't use."""
+
+    def get_state(self):
+        if get_worker_info():
+            raise RuntimeError("CUDA error: initialization error")
+        return super().get_state()
+
+
+def case_a_gpus_generator_is_left_alone_in_loader_processes():
+    global NOISE
+    data, logs = Augmented(size=4), []
+    NOISE, data.noise = AsOnCuda(), AsOnCuda()
+    for spread in (False, True):
+        loader = abreast.loader(DataLoader(data, 2, num_workers=1), spread=spread)
+        run = abreast.resume(FOLDER / f"noise-{spread}", loader=loader)
+        logs += [seen(loader, 1) for _ in run.epochs(1)]
+    abreast._resume.finish()
+    del NOISE
+    return logs
+
+
 def case_a_slow_loader_is_reported():
     for _ in abreast.loader(DataLoader(range(8), collate_fn=lambda _: time.sleep(0.1))):
         pass

@@ -145,6 +145,7 @@ class _Samples(Dataset[Any]):
         """Gives a function that seeds every generator in reach, and puts them all back after."""
         near = reach.things((self._dataset, self._collate))
         found = [thing for thing in near if _generators.is_generator(thing.value)]
+        found = [thing for thing in found if _generators.is_usable(thing.value)]
         salts = [_mix(thing.path) for thing in found]
         states = [(thing.value, _generators.state_of(thing.value)) for thing in found]
 

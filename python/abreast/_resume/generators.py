@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast._generators import is_generator, of_process, set_state, state_of
+from abreast._generators import is_generator, is_usable, of_process, set_state, state_of
 from abreast._report import note
 
 States = dict[str, bytes]
@@ -96,7 +96,7 @@ def held_by(**roots: Any) -> Generators:
 
 
 def _is_own(value: Any) -> bool:
-    return is_generator(value) and id(value) not in _ALIASES
+    return is_generator(value) and id(value) not in _ALIASES and is_usable(value)
 
 
 def _search(
