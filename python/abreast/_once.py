@@ -1,7 +1,5 @@
 """`abreast.once`."""
 
-import io
-import pickle
 from collections.abc import Callable
 from multiprocessing import parent_process
 from typing import ParamSpec, TypeVar
@@ -10,7 +8,7 @@ from abreast._cluster import join
 from abreast._errors import AbreastError
 from abreast._outcome import Outcome, first_problem
 from abreast._place import alone, is_alone, rank, workers
-from abreast._transport import connect
+from abreast._transport import connect, pickles
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -75,22 +73,15 @@ def once(
 
 
 def _encode(outcome: Outcome) -> bytes:
-    """`torch.save` keeps tensors that share memory as they are, which pickle does not."""
-    import torch
-
     from abreast._generators import states_of_process
 
-    buffer = io.BytesIO()
     with alone():
-        torch.save((outcome, states_of_process()), buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    return buffer.getvalue()
+        return pickles.dumps((outcome, states_of_process()))
 
 
 def _decode(message: bytes) -> Outcome:
-    import torch
-
     from abreast._generators import set_states_of_process
 
-    outcome, states = torch.load(io.BytesIO(message), weights_only=False)
+    outcome, states = pickles.loads(message)
     set_states_of_process(states)
     return outcome

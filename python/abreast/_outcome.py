@@ -1,6 +1,5 @@
 """Hands what came of one worker's call to the others, so that an `except` fires there too."""
 
-import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any
 
 from abreast._errors import AbreastError
 from abreast._place import rank
-from abreast._transport import Transport
+from abreast._transport import Transport, pickles
 
 
 def first_problem(link: Transport, problem: str, tag: str) -> str:
@@ -54,7 +53,7 @@ def _describe(error: BaseException) -> tuple[Any, ...]:
     return (
         _pickled(error),
         [_name(kind) for kind in type(error).__mro__],
-        _pickled(error.args) or pickle.dumps((str(error),)),
+        _pickled(error.args) or pickles.dumps((str(error),)),
         {name: copy for name, value in vars(error).items() if (copy := _pickled(value))},
         f"raised on {f'worker {rank()}' if rank() else 'the lead'}:\n"
         + "".join(traceback.format_exception(error)),
@@ -63,7 +62,7 @@ def _describe(error: BaseException) -> tuple[Any, ...]:
 
 def _pickled(value: Any) -> bytes | None:
     try:
-        pickle.loads(message := pickle.dumps(value))
+        pickles.loads(message := pickles.dumps(value))
     except Exception:
         return None
     return message
@@ -74,15 +73,15 @@ def _rebuild(
 ) -> Outcome:
     """The exception behind a description, with the traceback that it had as its cause."""
     if whole:
-        error = pickle.loads(whole)
+        error = pickles.loads(whole)
     else:
         # A class that this worker has not defined can't be named in its `except` either.
         known = {_name(kind): kind for kind in _subclasses(BaseException)}
         kind = next(known[name] for name in kinds if name in known)
         error = kind.__new__(kind)
-        vars(error).update({name: pickle.loads(value) for name, value in attributes.items()})
+        vars(error).update({name: pickles.loads(value) for name, value in attributes.items()})
     if not isinstance(error, OSError) or not whole:
-        error.args = pickle.loads(args)  # Unpickling passed them through `__init__` again.
+        error.args = pickles.loads(args)  # Unpickling passed them through `__init__` again.
     error.__cause__ = AbreastError(trace)
     return Outcome(error=error)
 

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import abreast
 import numpy as np
@@ -60,6 +61,33 @@ def fail(error):
 def convnet():
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Dropout()).double()
+
+
+@case
+def what_comes_through_once_lands_on_the_workers_own_card():
+    """As under torchrun, where each sees all cards. Tensors of ten floats stand for a card's."""
+    card, places = f"cuda:{RANK}", {}
+
+    def land(storage, location):
+        places[storage.data_ptr()] = location
+        return storage
+
+    registry = [(0, lambda storage: card if storage.nbytes() == 40 else "cpu", land)]
+    cuda = {"is_initialized": lambda: True, "init": lambda: None, "current_device": lambda: RANK}
+    tensor, devices = torch.arange(10.0), [torch.device(card), torch.device("cuda:77")]
+    with (
+        patch.object(torch.serialization, "_package_registry", registry),
+        patch.multiple(torch.cuda, default_generators=[torch.Generator()] * 3, **cuda),
+    ):
+        whole, half, small, named = abreast.once(
+            lambda: (tensor, tensor[5:], torch.ones(3), devices)
+        )
+        with pytest.raises(ValueError) as raised:
+            abreast.once(fail, ValueError(tensor))
+    assert named == devices and whole[5:].data_ptr() == half.data_ptr()
+    if RANK > 0:
+        landed = [places[each.data_ptr()] for each in (whole, small, raised.value.args[0])]
+        assert landed == [card, "cpu", card]
 
 
 @case
