@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
+use xxhash_rust::xxh3::xxh3_64;
 
 /// Set by a rank once it has joined its job, so that the programs it starts are not taken for ranks.
 pub const JOINED_VARIABLE: &str = "ABREAST_JOINED";
@@ -39,7 +40,7 @@ impl Rank {
         Self::read(&|name| env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
-    fn read(get: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
+    pub(crate) fn read(get: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
         if [JOINED_VARIABLE, "ABREAST_GROUP_FD"].into_iter().any(|name| get(name).is_some()) {
             return None;
         }
@@ -79,12 +80,20 @@ impl Rank {
             });
 
         let mut found = torchrun.or(open_mpi).or(mpich).or(srun)?;
-        let nodes = if found.launcher == "srun" { "SLURM_STEP_NODELIST" } else { "SLURM_NODELIST" };
-        let slurm_host = get(nodes).filter(|_| found.local_size != Some(found.size));
+        // MPI reaches other machines through a step of its own. Their ranks inherit its id and, as
+        // `SLURM_NODELIST`, its nodes, while those beside `mpiexec` are in no step.
+        let (nodes, launch) = if found.launcher == "srun" {
+            (get("SLURM_STEP_NODELIST"), step)
+        } else {
+            let name = get("PMIX_NAMESPACE").filter(|_| found.launcher == "Open MPI");
+            let launch = name.map(|name| xxh3_64(name.as_bytes()) as u16 as usize);
+            (get("SLURM_JOB_NODELIST").or_else(|| get("SLURM_NODELIST")), launch)
+        };
+        let slurm_host = nodes.filter(|_| found.local_size != Some(found.size));
         let host = get("MASTER_ADDR").or_else(|| slurm_host.map(|list| first_host(&list)));
-        // Below the ports that the kernel hands out, and apart for steps that run side by side.
+        // Below the ports that the kernel hands out, and apart for launches that run side by side.
         let job_port = number("SLURM_JOB_ID")
-            .map(|job| 15_000 + ((job % 10_000 * 31 + step.unwrap_or(0)) % 14_000) as u16);
+            .map(|job| 15_000 + ((job % 10_000 * 31 + launch.unwrap_or(0)) % 14_000) as u16);
         found.address = host.map(|host| (host, port.or(job_port).unwrap_or(USUAL_PORT)));
         (found.size > 1 && found.rank < found.size).then_some(found)
     }
@@ -166,6 +175,21 @@ mod tests {
         let rank = read(&format!("{torchrun} WORLD_SIZE=56")).unwrap();
         assert_eq!((rank.size, rank.address), (56, Some(("a".into(), 9))));
         assert_eq!(read(&format!("{torchrun} WORLD_SIZE=1")), None);
+    }
+
+    #[test]
+    fn the_ranks_of_mpi_inside_slurm_agree_on_the_address_in_a_step_or_not() {
+        const JOB: &str = "SLURM_JOB_ID=5 SLURM_JOB_NODELIST=n[1-3]";
+        const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3";
+        let address = |variables: &[&str]| read(&variables.join(" ")).unwrap().address.unwrap();
+        for mpi in [OPEN_MPI, "PMI_RANK=1 PMI_SIZE=3 MPI_LOCALNRANKS=1"] {
+            let near = address(&[JOB, mpi, "SLURM_NODELIST=n[1-3]"]);
+            assert_eq!(near.0, "n1");
+            assert_eq!(near, address(&[JOB, mpi, "SLURM_NODELIST=n[2-3] SLURM_STEP_ID=4"]));
+        }
+        let side_by_side = ["PMIX_NAMESPACE=1304821761", "PMIX_NAMESPACE=1304887297"];
+        let [one, other] = side_by_side.map(|name| address(&[JOB, OPEN_MPI, name]));
+        assert_ne!(one, other);
     }
 
     #[test]
