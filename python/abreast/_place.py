@@ -1,6 +1,7 @@
 """This process's place in its run, as the launcher described it."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class Place:
     """Set if the launcher is not abreast's own, but torchrun, MPI, Slurm or Ray."""
     process: int = field(default_factory=os.getpid)
     """The worker's own process. One that it forks inherits the place, and is no worker."""
+    thread: threading.Thread | None = None
+    """The thread that has joined the job."""
 
 
 @cache
@@ -36,6 +39,15 @@ def place() -> Place:
     if job := cluster.current():
         return Place(job.rank, job.size, device, job)
     return Place(0, 1, device)
+
+
+def script_thread() -> threading.Thread:
+    """The thread that runs the script, in step with the other workers'.
+
+    It is the main one, unless a launcher runs the script as a function in another, as Ray does.
+    """
+    thread = place().thread
+    return thread if thread and thread.is_alive() else threading.main_thread()
 
 
 @dataclass(frozen=True)

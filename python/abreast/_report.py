@@ -3,12 +3,12 @@
 import linecache
 import sys
 import sysconfig
-import threading
 from pathlib import Path
 from types import FrameType
 
 from abreast import _record
 from abreast._errors import is_out_of_memory
+from abreast._place import script_thread
 
 _PACKAGE = str(Path(__file__).parent) + "/"
 _INSTALLED = (_PACKAGE, "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")))
@@ -61,6 +61,6 @@ def describe(frame: FrameType | None) -> str:
 
 def script_line() -> str:
     """Where the user's own code is now."""
-    # A GPU's backward runs on a thread of autograd's, while the script waits in the main one.
-    main = threading.main_thread().ident or 0
-    return describe(script_frame() or _innermost_own(sys._current_frames().get(main)))
+    # A GPU's backward runs on a thread of autograd's, while the script waits in its own.
+    script = script_thread().ident or 0
+    return describe(script_frame() or _innermost_own(sys._current_frames().get(script)))

@@ -41,6 +41,7 @@ def settle_in() -> None:
     global _has_joined
     from abreast import _effects, _report, _transport
 
+    place().thread = threading.current_thread()
     _transport.connect()
     _has_joined = True
     os.environ[cluster.JOINED_VARIABLE] = "1"

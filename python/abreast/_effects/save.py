@@ -20,7 +20,7 @@ import torch
 from abreast._board import Activity, showing
 from abreast._effects import atomic
 from abreast._effects.meeting import Meeting
-from abreast._place import is_alone, machine, workers
+from abreast._place import is_alone, machine, script_thread, workers
 from abreast._report import script_line
 
 _FAILED = "failed"
@@ -42,9 +42,7 @@ def install() -> None:
                 plain_save(obj, f, *args, **kwargs)
 
         # Other threads and loader processes reach their saves in no fixed order.
-        in_step = (
-            os.getpid() == worker_pid and threading.current_thread() is threading.main_thread()
-        )
+        in_step = os.getpid() == worker_pid and threading.current_thread() is script_thread()
         if workers() > 1 and in_step and not is_alone() and (name := _shared_name(f)):
             _write_once(name, f, write)
         else:

@@ -5,13 +5,13 @@ from functools import lru_cache
 from multiprocessing import parent_process
 
 from abreast._native import comm
-from abreast._place import is_alone, workers
+from abreast._place import is_alone, script_thread, workers
 from abreast._transport import Transport
 
 
 def in_company() -> bool:
     """Whether the other workers are at the same point, so that this one may wait for them."""
-    in_script = threading.current_thread() is threading.main_thread() and parent_process() is None
+    in_script = threading.current_thread() is script_thread() and parent_process() is None
     return workers() > 1 and in_script and not is_alone()
 
 
