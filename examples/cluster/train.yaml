@@ -1,5 +1,7 @@
 # Trains on two pods with four GPUs each:   kubectl apply -f train.yaml
 # Give `image` your own, with torch, abreast and train.py in its working directory.
+# Pods share no home folder, so give them a secret first:
+#   kubectl create secret generic train --from-literal=secret=$(openssl rand -hex 32)
 
 # Gives pod 0 the name train-0.train, at which the others find it.
 apiVersion: v1
@@ -40,6 +42,11 @@ spec:
             - run
             - train.py
           env:
+            - name: ABREAST_SECRET
+              valueFrom:
+                secretKeyRef:
+                  name: train
+                  key: secret
             - name: NODE_RANK
               valueFrom:
                 fieldRef:

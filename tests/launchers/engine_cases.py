@@ -9,9 +9,11 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import abreast
 import torch
+from abreast._native import cluster
 from abreast._transport import connect, gpu, self_test
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -99,6 +101,28 @@ def case_broadcasts_and_messages_have_any_size_and_strides():
         assert torch.equal(tensor.t().flatten(), values(1, 12, torch.float64))
         messages = [b"", b"x" * 100_000, b"\0" * 241][:WORKERS]
         assert link.exchange(messages[RANK], "messages") == messages
+        for length in range(cluster.MESSAGE_BYTES - 20, cluster.MESSAGE_BYTES + 2):
+            messages = [bytes([rank]) * length for rank in range(WORKERS)]
+            assert link.exchange(messages[RANK], "at the limit") == messages
+
+
+def case_tags_and_short_messages_need_no_ring():
+    with patch.object(host, "_group", None):
+        host.barrier("before a sum on the GPU")
+        assert host.exchange(b"%d" % RANK, "a vote") == [b"%d" % r for r in range(WORKERS)]
+
+
+def case_a_long_message_that_changes_on_its_way_is_not_handed_on():
+    broadcast = host._group.broadcast
+
+    def garble(tensor, root):
+        broadcast(tensor, root)
+        tensor[-1] += 1
+
+    with patch.object(host._group, "broadcast", garble), patch.object(host, "_loss", ""):
+        message = bytes(100_000 * (RANK == 1))
+        error = raised(abreast.WorkerLost, lambda: host.exchange(message, "a pickle"))
+    assert "worker 1 on " in str(error) and "what it did not sign" in str(error)
 
 
 def case_neither_a_dispatch_mode_nor_autograd_sees_a_collective():

@@ -28,6 +28,18 @@ def assert_plain_result(folder, ranks, transport):
     return reports[0]["losses"]
 
 
+def chores(folder):
+    """Which ranks have loaded batches, and which have written what all were saving."""
+    return [
+        sorted(int(path.name.partition("-")[2]) for path in Path(folder).glob(f"{chore}-*"))
+        for chore in ("loaded", "saved")
+    ]
+
+
+def secrets(folder):
+    return json.loads(Path(folder, "0.json").read_text())["secrets"]
+
+
 @contextmanager
 def unsupervised(count, *command, local=1, host="127.0.0.1", prefix=lambda rank: [], env=None):
     """Ranks that nothing ends for them. They are told that each machine has `local` of them."""

@@ -31,11 +31,14 @@ def test_torchrun_on_two_hosts_with_unequal_ranks(tmp_path, hosts):
     def run(node):
         flags = f"--nnodes 2 --node-rank {node} --nproc-per-node {2 - node} --master-port 29400"
         command = [*jobs.TORCHRUN, *flags.split(), "--master-addr", ADDRESSES[0]]
-        return launch.run(*hosts[node].prefix, *command, jobs.TRAIN, tmp_path)
+        env = {"HOME": str(tmp_path / f"home-{node}")}
+        return launch.run(*hosts[node].prefix, *command, jobs.TRAIN, tmp_path, env=env)
 
     with ThreadPoolExecutor() as threads:
-        list(threads.map(run, range(2)))
+        lead, _ = threads.map(run, range(2))
     jobs.assert_plain_result(tmp_path, 3, "Network")
+    assert jobs.chores(tmp_path) == [[0, 2], [0, 2]]
+    assert "the ranks share no secret" in lead.stderr, "each host has a home of its own"
 
 
 def test_a_cut_link_ends_both_hosts_with_a_named_error(tmp_path, hosts):
@@ -125,3 +128,5 @@ def test_ray_train(tmp_path, hosts):
     script = launch.write(tmp_path, source)
     launch.run(*hosts[0].prefix, sys.executable, script, env=env, stdin=subprocess.DEVNULL)
     jobs.assert_plain_result(tmp_path, 2, "SharedMemory")
+    assert jobs.chores(tmp_path) == [[0], [0]]
+    assert jobs.secrets(tmp_path).startswith("the launcher's key")

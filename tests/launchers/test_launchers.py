@@ -1,11 +1,13 @@
 """One script gives the plain result under the launchers that clusters have."""
 
+import os
 import sys
 
 import abreast
 import jobs
 import launch
 import pytest
+import torch.distributed as dist
 from abreast._native import cli
 
 
@@ -29,11 +31,34 @@ def test_mpiexec_with_abreast_run_equals_abreast_run_alone(tmp_path):
     assert jobs.assert_plain_result(tmp_path, 2, "SharedMemory") == pytest.approx(losses, abs=1e-9)
 
 
-def test_ranks_on_several_machines(tmp_path):
-    with jobs.unsupervised(2, jobs.TRAIN, tmp_path) as ranks:
+def test_ranks_on_several_machines_refuse_a_stranger_and_go_on(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    port = jobs.free_port()
+    # The real rank 1 starts only when the stranger has had its turn.
+    held = ["sh", "-c", 'read _ < "$0"; exec "$@"', gate]
+    options = {"env": {"MASTER_PORT": str(port)}, "prefix": lambda rank: held * rank}
+    with jobs.unsupervised(2, jobs.TRAIN, tmp_path, **options) as ranks:
+        env = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "HOME": str(tmp_path)}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        code = "import abreast; abreast.once(print)"
+        stranger = launch.run(sys.executable, "-c", code, env=env, check=False)
+        assert "rank 0 at 127.0.0.1" in stranger.stderr and "another secret" in stranger.stderr
+        dist.TCPStore("127.0.0.1", port).set("abreast/job/0/door", "no port")
+        gate.write_text("\n")
         ended = jobs.endings(ranks)
     assert [code for code, *_ in ended] == [0, 0], ended
     jobs.assert_plain_result(tmp_path, 2, "Network")
+    assert "refused a caller from 127.0.0.1" in ended[0][2] and "no secret" not in ended[0][2]
+
+
+def test_ranks_in_threads_with_no_home_load_and_save_once_and_are_warned(tmp_path):
+    options = {"local": 3, "env": {"HOME": os.devnull}}
+    with jobs.unsupervised(3, jobs.TRAIN, tmp_path, "in-thread", **options) as ranks:
+        said = [errors for *_, errors in jobs.endings(ranks)]
+    assert "Traceback" not in "".join(said), said
+    jobs.assert_plain_result(tmp_path, 3, "SharedMemory")
+    assert jobs.chores(tmp_path) == [[0], [0]]
+    assert "the ranks share no secret" in said[0]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +66,10 @@ def test_ranks_on_several_machines(tmp_path):
     [(2, "fail", "WorkerLost: worker 1"), (1, "leave", "worker 1: the end of the script")],
 )
 def test_a_rank_that_goes_ends_the_others_with_its_name(tmp_path, local, twist, error):
-    with jobs.unsupervised(2, jobs.TRAIN, tmp_path, twist, local=local) as ranks:
+    # With homes of their own, only the secret that they are given lets them meet.
+    options = {"local": local, "env": {"ABREAST_SECRET": os.urandom(32).hex()}}
+    options["prefix"] = lambda rank: ["env", f"HOME={tmp_path / str(rank)}"]
+    with jobs.unsupervised(2, jobs.TRAIN, tmp_path, twist, **options) as ranks:
         (code, _, said), (own_code, _, own_words) = jobs.endings(ranks)
     assert code == own_code == 1 and error in said, said
     assert ("KeyError: 'rank 1 fails'" in own_words) == (twist == "fail")

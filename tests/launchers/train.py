@@ -1,6 +1,6 @@
 """A one-device script that never seeds, and builds its data and model before it calls abreast.
 
-    train.py FOLDER [own-group | fail | leave | for-ever]
+    train.py FOLDER [own-group | in-thread | fail | leave | for-ever]
 
 Each rank trains in parallel and then plainly, from the lead's start, and reports the difference.
 """
@@ -10,6 +10,7 @@ import itertools
 import json
 import random
 import sys
+import threading
 from pathlib import Path
 
 import abreast
@@ -17,8 +18,25 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from abreast._native import cluster
+from abreast._transport import hall
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+
+class Chore:
+    """Marks with a file that this rank has loaded a batch, or has pickled it for a save."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, rows):
+        (self.folder / f"loaded-{abreast.rank()}").touch()
+        return default_collate(rows)
+
+    def __reduce__(self):
+        (self.folder / f"saved-{abreast.rank()}").touch()
+        return tuple, ()
 
 
 def train(model, loader, each_step=lambda: None):
@@ -43,10 +61,11 @@ def main(folder, twist=""):
         dist.init_process_group("gloo")
     fixed = torch.Generator().manual_seed(0)
     inputs = torch.randn(23, 6, dtype=torch.float64, generator=fixed)
-    data = DataLoader(TensorDataset(inputs, inputs[:, :3].argmax(1)), batch_size=7, shuffle=True)
+    rows = TensorDataset(inputs, inputs[:, :3].argmax(1))
+    data, noted = (DataLoader(rows, 7, True, collate_fn=way) for way in (None, Chore(folder)))
     layers = nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 3)
     model = abreast.parallel(nn.Sequential(*layers).double())
-    loader, rank, steps = abreast.loader(data), abreast.rank(), itertools.count()
+    loader, rank, steps = abreast.loader(noted), abreast.rank(), itertools.count()
     print(f"rank {rank} speaks")
 
     def each_step():
@@ -67,15 +86,17 @@ def main(folder, twist=""):
         dist.all_reduce(total)
         assert total == abreast.workers()
     torch.save(model.state_dict(), folder / "model.pt")
+    torch.save(Chore(folder), folder / "chore.pt")
     saved = torch.load(folder / "model.pt")
 
     torch.set_rng_state(states[0]), np.random.set_state(states[1]), random.setstate(states[2])
     gaps = [abs(a - b) for a, b in zip(losses, train(plain, data), strict=True)]
     gaps += [float((value - saved[name]).abs().max()) for name, value in plain.state_dict().items()]
-    link = abreast._transport.connect()
+    link, job = abreast._transport.connect(), abreast._place.place().job
     report = {
         "losses": losses,
         "gap": max(gaps),
+        "secrets": cluster.Secrets(job, hall._rays_key()).sources if job else "",
         "lead": abreast.once(abreast.rank),
         "transport": type(getattr(link, "host", link)).__name__,
         "sums": abreast._split.peers.traffic["sum"],
@@ -83,5 +104,7 @@ def main(folder, twist=""):
     (folder / f"{rank}.json").write_text(json.dumps(report))
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "in-thread" in sys.argv:
+    threading.Thread(target=main, args=sys.argv[1:]).start()  # As Ray Train does.
+elif __name__ == "__main__":
     main(*sys.argv[1:])

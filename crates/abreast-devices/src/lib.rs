@@ -2,8 +2,9 @@
 //!
 //! [`nvml`] lists the cards and [`visible`] narrows the list as CUDA would. [`claim`] decides which
 //! of them a run gets, and holds them with the locks of [`lease`]. [`cluster`] recognises a process
-//! that another launcher has started as one rank of a job, and [`connections`] notices when a
-//! rank on another machine is lost. Nothing here creates a CUDA context.
+//! that another launcher has started as one rank of a job, [`peers`] lets only that job's ranks
+//! reach it, and [`connections`] notices when a rank on another machine is lost. Nothing here
+//! creates a CUDA context.
 
 pub mod claim;
 pub mod cluster;
@@ -14,6 +15,7 @@ pub mod lease;
 pub mod machine;
 pub mod memory;
 pub mod nvml;
+pub mod peers;
 mod ranking;
 pub mod visible;
 

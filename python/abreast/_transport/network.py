@@ -1,7 +1,10 @@
-"""The transport between machines: Gloo, through torch.distributed."""
+"""The transport between machines: a star for tags and messages, and Gloo for tensors.
+
+The star has only proven ranks on it, and signs what it carries. Gloo proves nothing, so a message
+that is too long for the star is held to a digest that came that way, before anyone parses it.
+"""
 
 import ctypes
-import hashlib
 import json
 import struct
 from collections.abc import Sequence
@@ -17,22 +20,23 @@ from abreast._native import cli, cluster
 from abreast._report import script_line
 from abreast._transport import agreed, group
 from abreast._transport.base import Attempt, Pending, Transport, out_of_step
-from abreast._transport.shared import unobserved
 
 # Every collective begins with one of these from each worker: a digest of the call, and the length
-# and the start of its message. Most messages fit, and so take a single round.
-_INLINE_BYTES = 240
-_HEADER = struct.Struct(f"<8sQ{_INLINE_BYTES}s")
+# of its message. The message follows if it fits, as most do, and else its digest.
+_HEADER = struct.Struct("<8sQ")
+_INLINE_BYTES = cluster.MESSAGE_BYTES - _HEADER.size
 _GLANCE = timedelta(seconds=0.25)
 # What a worker sent just before it ended may still be on its way.
 _GLANCES_AFTER_LOSS = 4
 
 
 class Network(Transport):
-    def __init__(self, store: dist.Store, rank: int, hosts: Sequence[str], address: str) -> None:
+    def __init__(
+        self, star: cluster.Star, store: dist.Store, rank: int, hosts: Sequence[str], address: str
+    ) -> None:
         """`hosts` names each worker's machine, and `address` is this one's."""
         self.rank, self.workers = rank, len(hosts)
-        self._hosts, self._tag, self._loss = hosts, "", ""
+        self._star, self._hosts, self._tag, self._loss = star, hosts, "", ""
         self._connections = cluster.Connections(cli.time_limit("ABREAST_LINK_TIMEOUT", 30))
         backend = group.gloo(store, rank, self.workers, address)
         self._group = group.Group(backend, torch.device("cpu"), self._wait)
@@ -60,34 +64,44 @@ class Network(Transport):
 
     def exchange(self, message: bytes, tag: str) -> list[bytes]:
         messages = []
-        for sender, (length, start) in enumerate(self._agree(tag, "exchange", message)):
+        for sender, (length, said) in enumerate(self._agree(tag, "exchange", message)):
             if length > _INLINE_BYTES:
                 whole = bytearray(message if sender == self.rank else length)
-                self._group.broadcast(_over(whole), sender)
-                start = bytes(whole)
-            messages.append(start[:length])
+                self._group.broadcast(torch.frombuffer(whole, dtype=torch.uint8), sender)
+                digest, said = said, bytes(whole)
+                if cluster.digest(said) != digest:
+                    raise self._lost({sender: "seems to have sent what it did not sign"})
+            messages.append(said)
         return messages
 
     def barrier(self, tag: str) -> None:
         self._agree(tag, "barrier")
 
     def _agree(self, tag: str, collective: str, message: bytes = b"") -> list[tuple[int, bytes]]:
-        """The length and the start of each worker's message, if all are making the same call."""
+        """The length of each worker's message, with it or its digest, if all make the same call."""
         if self._loss:
             raise WorkerLost(self._loss)
         self._tag = tag
-        call = f"{tag}\0{collective}".encode(errors="replace")
-        digest = hashlib.blake2b(call, digest_size=8).digest()
-        own = bytearray(_HEADER.pack(digest, len(message), message[:_INLINE_BYTES]))
-        everyones = bytearray(_HEADER.size * self.workers)
-        with unobserved():
-            self._wait(self._group.backend._allgather_base(_over(everyones), _over(own)))
-        headers = list(_HEADER.iter_unpack(everyones))
-        if any(header[0] != digest for header in headers):
+        call = cluster.digest(f"{tag}\0{collective}".encode(errors="replace"))[:8]
+        said = message if len(message) <= _INLINE_BYTES else cluster.digest(message)
+        everyones = self._swap(_HEADER.pack(call, len(message)) + said)
+        if not all(each.startswith(call) for each in everyones):
             attempt = json.dumps([tag, collective, script_line()]).encode()
             attempts = self.exchange(attempt, "comparing script lines")
             raise out_of_step([Attempt(*json.loads(attempt)) for attempt in attempts])
-        return [header[1:] for header in headers]
+        return [(_HEADER.unpack_from(each)[1], each[_HEADER.size :]) for each in everyones]
+
+    def _swap(self, own: bytes) -> list[bytes]:
+        self._star.post(own)
+        glances_left = _GLANCES_AFTER_LOSS
+        try:
+            while (everyones := self._star.collect()) is None:
+                glances_left -= bool(self._connections.lost())
+                if glances_left < 0:
+                    raise self._lost({})
+        except ConnectionError as error:
+            raise self._lost(dict(error.args)) from None
+        return everyones
 
     def _wait(self, work: dist.Work) -> None:
         """Waits in short spells, to hear Ctrl-C and look at the connections in between."""
@@ -100,14 +114,14 @@ class Network(Transport):
                 return
             glances_left -= bool(self._connections.lost())
             if glances_left < 0:
-                raise self._lost(None)
+                raise self._lost({})
         try:
             work.wait()
         except RuntimeError as error:
-            raise self._lost(error) from None
+            raise self._lost({}, error) from None
 
-    def _lost(self, error: Exception | None) -> WorkerLost:
-        lost = self._connections.lost()
+    def _lost(self, known: dict[int, str], error: Exception | None = None) -> WorkerLost:
+        lost = dict(sorted((known | self._connections.lost()).items()))
         causes = [f"worker {rank} on {self._hosts[rank]} {how}" for rank, how in lost.items()]
         self._loss = self._loss or (
             f"worker {self.rank} has lost {', '.join(f'worker {r}' for r in lost) or 'the others'} "
@@ -116,7 +130,3 @@ class Network(Transport):
             + "hint: see that worker's own output, or else the network between the machines"
         )
         return WorkerLost(self._loss)
-
-
-def _over(buffer: bytearray) -> Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -1,5 +1,7 @@
 //! `abreast._native.cluster`: this process's place in another launcher's job.
 
+mod peers;
+
 use std::collections::BTreeMap;
 
 use abreast_devices::{cluster, connections, machine};
@@ -99,6 +101,7 @@ impl Connections {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("JOINED_VARIABLE", cluster::JOINED_VARIABLE)?;
+    peers::register(module)?;
     module.add_class::<Rank>()?;
     module.add_class::<Connections>()?;
     module.add_function(wrap_pyfunction!(machine_identity, module)?)?;
