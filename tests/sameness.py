@@ -114,7 +114,7 @@ def distance(want, got):
 
 def _outcome(case, options):
     import abreast
-    from abreast._split import peers
+    from abreast._engine import peers
 
     plain = SimpleNamespace(model=lambda m, **_: m, loader=lambda dl: dl, is_parallel=False)
     parallel = SimpleNamespace(

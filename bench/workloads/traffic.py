@@ -6,9 +6,10 @@ import sys
 from models import WORKLOADS
 
 import abreast
-from abreast._split import gradients, peers
+from abreast._engine import peers
+from abreast._engine.grads import buckets
 
-gradients._BUCKET_BYTES[True] = gradients._BUCKET_BYTES[False]
+buckets.BUCKET_BYTES[True] = buckets.BUCKET_BYTES[False]
 found = {}
 for name in sys.argv[1:] or WORKLOADS:
     model, x, y, loss_fn = WORKLOADS[name]()

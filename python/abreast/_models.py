@@ -1,16 +1,11 @@
 """Makes a model parallel, for `abreast.parallel` and for the stand-in for `nn.DataParallel`."""
 
 import os
-import threading
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
-from importlib import import_module
-from weakref import ref
 
 from torch import nn
 
 from abreast import _record
-from abreast._imports import after_import
 from abreast._place import is_alone, place, workers
 
 observers: list[Callable[[nn.Module], None]] = []
@@ -35,20 +30,6 @@ def make_parallel(
 
         take_weights(model)
 
-    # A run of one worker is spared importing these.
-    from abreast._split import boundary, call, gradients
-    from abreast._split.state import state
+    from abreast._engine import install  # A run of one worker is spared importing it.
 
-    _follow_dynamo()
-    state.thread = threading.get_ident()
-    if model in call.models and not (split or whole or max_rows or accumulate > 1):
-        return  # With the options that it was given before.
-    state.has_chunks |= max_rows is not None
-    boundary.install(call.Model(ref(model), split or {}, whole, max_rows), "", model)
-    if accumulate > 1:
-        gradients.backwards_per_sum.update(dict.fromkeys(model.parameters(), (accumulate, 0)))
-
-
-@cache
-def _follow_dynamo() -> None:
-    after_import("torch._dynamo", lambda _: import_module("abreast._split.compiled").install())
+    install(model, split or {}, whole, max_rows, accumulate)

@@ -40,7 +40,7 @@ def once(
             "the other workers; call it in the script itself, before the child starts"
         )
 
-    from abreast._split.escape import join_held
+    from abreast._engine import join_held
 
     transport = connect()
     tag = f"abreast.once({getattr(fn, '__name__', type(fn).__name__)})"

@@ -94,7 +94,8 @@ def device() -> "torch.device":
     return torch.device(place().device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-_alone = 0
+alone_now: list[None] = []
+"""An entry for each `alone` that is open."""
 
 
 @contextmanager
@@ -103,15 +104,14 @@ def alone() -> Iterator[None]:
 
     It holds for the whole process, since such code may start threads and loader processes.
     """
-    global _alone
-    _alone += 1
+    alone_now.append(None)
     try:
         with showing(Activity.ALONE):
             yield
     finally:
-        _alone -= 1
+        alone_now.pop()
 
 
 def is_alone() -> bool:
     """Whether this worker is inside `alone`."""
-    return _alone > 0
+    return bool(alone_now)

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import abreast
 import torch
-from abreast._split import peers
+from abreast._engine import peers
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only

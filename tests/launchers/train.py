@@ -99,7 +99,7 @@ def main(folder, twist=""):
         "secrets": cluster.Secrets(job, hall._rays_key()).sources if job else "",
         "lead": abreast.once(abreast.rank),
         "transport": type(getattr(link, "host", link)).__name__,
-        "sums": abreast._split.peers.traffic["sum"],
+        "sums": abreast._engine.peers.traffic["sum"],
     }
     (folder / f"{rank}.json").write_text(json.dumps(report))
 

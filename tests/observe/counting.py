@@ -125,7 +125,7 @@ for case in (
     case()
     counted[case.__name__] = totals() - before
 if abreast.workers() > 1:
-    from abreast._split.peers import traffic
+    from abreast._engine.peers import traffic
 
     counted["traffic"] = traffic
 counted["weights"] = sum(model.weight.sum().item() for model in models)

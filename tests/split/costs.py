@@ -9,7 +9,7 @@ import weakref
 import abreast
 import torch
 import torch.nn.functional as F
-from abreast._split import peers
+from abreast._engine import peers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves

@@ -13,6 +13,7 @@ import abreast
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 WIDTH = 4
 
@@ -112,25 +113,46 @@ def train(parts, loss, inside, batches, seed, wrap):
     return [*found, *(p.grad for p in model.parameters()), model.state_dict(), torch.rand(1)]
 
 
-def nudged(bits, model):
-    """The plain model, with its input changed in the last bits."""
-    model.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + bits * 2**-52))
-    return model
+class Ties(TorchFunctionMode):
+    """Finds a choice between two values that differ by no more than rounding, and are not both an
+    exact zero. Rounding then decides which gets the gradient, in one process too."""
+
+    found = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, x = getattr(func, "__name__", ""), args[0] if args else None
+        if name == "max":
+            self.look(name, x.flatten().sort().values[-2:])
+        elif name == "argsort":
+            self.look(name, x.mT.sort().values)
+        elif name == "max_pool2d":
+            windows = F.pad(x, [1] * 4, value=-1e300).unfold(2, 3, 1).unfold(3, 3, 1)
+            self.look(name, windows.flatten(-2).sort().values[..., -2:])
+        return func(*args, **(kwargs or {}))
+
+    def look(self, name, ordered):
+        low, high = ordered[..., :-1], ordered[..., 1:]
+        if ((high - low < 1e-14) & ((low != 0) | (high != 0))).any():
+            self.found = name
 
 
-def assert_plain(got, recipe):
-    """Where two values tie for a maximum, rounding decides which gets the gradient, in one process
-    too. So the result must be plain PyTorch's on the input, or on one that rounding could give."""
-    errors = []
-    for wrap in [lambda model: model, *(partial(nudged, bits) for bits in range(1, 8))]:
-        try:
-            return torch.testing.assert_close(got, train(*recipe, wrap), rtol=1e-9, atol=1e-9)
-        except AssertionError as error:
-            errors.append(error)
-    raise errors[0]
+def compare(got, recipe):
+    """Returns the operation whose tie excuses a difference, which the first loss never has."""
+    assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-9)
+    want = train(*recipe, lambda model: model)
+    try:
+        return assert_close(got, want)
+    except AssertionError:
+        with Ties() as ties:
+            train(*recipe, lambda model: model)
+        if not ties.found:
+            raise
+    assert_close(got[0], want[0])
+    return ties.found
 
 
 def main(first, count):
+    excused = 0
     for seed in range(first, first + count):
         dice = random.Random(seed)
         parts = [
@@ -143,11 +165,14 @@ def main(first, count):
         try:
             with contextlib.redirect_stderr(io.StringIO()):
                 got = train(*recipe, partial(abreast.parallel, max_rows=max_rows))
-            assert_plain(got, recipe)
+            if tie := compare(got, recipe):
+                excused += 1
+                print(f"model {seed} has a tie in `{tie}`")
         except Exception:
             print(f"{recipe}, max_rows={max_rows}")
             raise
-    print(f"{count} models are the same")
+    assert excused <= 1 + count // 100, "ties are rarer than this"
+    print(f"{count} models are the same, but for {excused} with a tie")
 
 
 if __name__ == "__main__":

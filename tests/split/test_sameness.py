@@ -7,7 +7,7 @@ import pytest
 import sameness
 
 HERE = Path(__file__).parent
-SMALL = [HERE / "cases" / "layers.py", HERE / "cases" / "habits.py"]
+SMALL = [HERE / "cases" / f"{name}.py" for name in ("layers", "habits", "hazards", "identity")]
 REAL = [HERE / "cases" / "architectures.py"]
 # Their work is in fused kernels, which the count of matrix operations doesn't see.
 FUSED = {"encoder_inference_kernels", "fused_float32_lstm"}

@@ -13,12 +13,14 @@ import random
 import sys
 import warnings
 
+import abreast
 import torch
-from abreast._split import peers
-from abreast._split.autograd import can_cut, cut
-from abreast._split.layout import Layout
-from abreast._split.share import Share, unjoined, whole
-from abreast._split.state import state
+from abreast._engine import peers, whole
+from abreast._engine.grads import crossings, stand_ins
+from abreast._engine.tensor.joining import share_of
+from abreast._engine.tensor.layout import Layout, cut_spec
+from abreast._engine.tensor.share import Share, can_cut, is_cut
+from abreast._engine.world import world
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -27,14 +29,16 @@ UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_str
 UNDEFINED |= {"resize_as_", "empty_permuted"}
 # Their samples address memory outside the tensor, which a copy doesn't have.
 UNDEFINED |= {"as_strided", "as_strided_copy", "as_strided_scatter"}
-# It reads a tensor of positions without asking the dispatcher, which raises for a share.
-UNDEFINED |= {"tensor_split"}
 # In a way to cut, this stands beside the positions of the arguments.
 GRADIENT = "gradient"
 
 
-def is_cut(tensors):
-    return any(type(tensor) is Share and tensor.cell.is_local for tensor in tensors)
+def cut(tensor, layout):
+    """A share with the strides that a copy of `tensor` has."""
+    spec = cut_spec(tensor.shape, tensor.clone().stride(), tensor.dtype, tensor.device, layout)
+    share = share_of(crossings.cut(tensor, layout).clone(), spec)
+    assert is_cut(share)
+    return share
 
 
 def evaluate(function, leaves, structure, cuts):
@@ -46,26 +50,24 @@ def evaluate(function, leaves, structure, cuts):
             source = leaf.detach().clone().requires_grad_(leaf.requires_grad)
             inputs += [source] if source.requires_grad else []
             if position in cuts:
-                leaf = cut(source, Layout.even(source.shape, cuts[position])).clone()
-                assert leaf.cell.is_local
+                leaf = cut(source, Layout.even(source.shape, cuts[position]))
             else:
                 leaf = source.clone()
         given.append(leaf)
     first, args, kwargs = tree_unflatten(given, structure)
     results = tree_leaves(function(first, *args, **kwargs))
-    stayed_cut = is_cut(results)
+    stayed_cut = any(map(is_cut, results))
 
     dense = [r for r in results if isinstance(r, torch.Tensor) and r.layout is torch.strided]
     outputs = [r for r in dense if r.requires_grad]
     if outputs and inputs:
         directions = [torch.randn(r.shape, dtype=r.dtype) for r in outputs]
         for n, (output, direction) in enumerate(zip(outputs, directions, strict=True)):
-            if type(output) is Share and output.spec.layout:
-                directions[n] = cut(direction, output.spec.layout).clone()
+            if type(output) is Share and output._spec.layout:
+                directions[n] = cut(direction, output._spec.layout)
             elif (dim := cuts.get(GRADIENT, output.ndim)) < output.ndim and can_cut(direction):
-                directions[n] = cut(direction, Layout.even(output.shape, dim)).clone()
+                directions[n] = cut(direction, Layout.even(output.shape, dim))
         results += torch.autograd.grad(outputs, inputs, directions, allow_unused=True)
-        stayed_cut = is_cut(results) if GRADIENT in cuts else stayed_cut
     results += [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     return [whole(r.detach()) if isinstance(r, torch.Tensor) else r for r in results], stayed_cut
 
@@ -120,16 +122,16 @@ def check(info, function, limit):
 
 def main(limit, names):
     warnings.simplefilter("ignore")
-    state.in_call = True
+    abreast.parallel(torch.nn.Identity())  # Sets the engine into torch.
     faults = tried = split = 0
     for info in op_db:
         if info.name in UNDEFINED or (names and info.name not in names):
             continue
         for function in filter(None, (info.op, info.inplace_variant)):
-            with contextlib.redirect_stderr(io.StringIO()):
+            with contextlib.redirect_stderr(io.StringIO()), world.within(is_inside=True):
                 found, *counts = check(info, function, limit)
             tried, split = tried + counts[0], split + counts[1]
-            unjoined.clear()
+            stand_ins.end_call()
             reports = peers.exchange("\n".join(found[:2]).encode(), "collecting faults")
             if report := next(filter(None, reports), None):
                 faults += 1

@@ -19,12 +19,16 @@ fn digest(span: Span, width: NonZero<usize>, earlier: u64) -> PyResult<u64> {
 }
 
 #[pyfunction]
+fn digest_of_all(span: Span) -> PyResult<u64> {
+    Ok(xxhash_rust::xxh3::xxh3_64(Lent::<u8>::new(span)?.as_ref()))
+}
+
+#[pyfunction]
 fn magnitude(span: Span, dtype: &str) -> PyResult<f64> {
     use fingerprint::magnitude as of;
     Ok(match dtype {
         "float32" => of(Lent::<f32>::new(span)?.as_ref().iter().map(|&value| value.into())),
         "float64" => of(Lent::<f64>::new(span)?.as_ref().iter().copied()),
-        "int64" => of(Lent::<i64>::new(span)?.as_ref().iter().map(|&value| value as f64)),
         _ => return Err(PyValueError::new_err(format!("{dtype} values have no magnitude"))),
     })
 }
@@ -35,5 +39,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAGNITUDE_SAMPLES", MAGNITUDE_SAMPLES)?;
     module.add_function(wrap_pyfunction!(sampling_step, module)?)?;
     module.add_function(wrap_pyfunction!(digest, module)?)?;
+    module.add_function(wrap_pyfunction!(digest_of_all, module)?)?;
     module.add_function(wrap_pyfunction!(magnitude, module)?)
 }

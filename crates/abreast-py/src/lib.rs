@@ -1,6 +1,7 @@
 //! `abreast._native`: one submodule for each part of the Rust side that Python calls.
 //!
-//! Nothing here knows torch. Tensors cross as descriptions, or as an address and a length.
+//! Nothing here links against torch. Tensors cross as descriptions, as an address and a length or,
+//! in `steady`, as Python objects.
 //! On a system other than Linux there are no submodules, so that the package still installs.
 
 #[cfg(target_os = "linux")]
@@ -23,6 +24,8 @@ mod norm;
 mod planner;
 #[cfg(target_os = "linux")]
 mod record;
+#[cfg(target_os = "linux")]
+mod steady;
 #[cfg(target_os = "linux")]
 mod steps;
 #[cfg(target_os = "linux")]
@@ -48,6 +51,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("norm", norm::register),
     ("planner", planner::register),
     ("record", record::register),
+    ("steady", steady::register),
     ("steps", steps::register),
     ("store", store::register),
     ("tracker", tracker::register),

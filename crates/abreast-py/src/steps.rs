@@ -50,7 +50,7 @@ fn runs_whole() {
 }
 
 #[pyfunction]
-fn runs_split() {
+pub fn runs_split() {
     if let Some(mark) = script().whole_since.take() {
         recorder().end(mark, Phase::Whole);
     }

@@ -2,7 +2,7 @@
 
 use abreast_core::shares::{self, Layout};
 use abreast_core::tracker::geometry::{self, View};
-use abreast_core::tracker::{self, Fate, Fold, Held, Op, Operand, Reason, Value, sites};
+use abreast_core::tracker::{self, Fate, Fold, Op, Operand, Reason, Value, sites};
 use pyo3::prelude::*;
 
 /// `(dim, blocks, counts)`
@@ -38,22 +38,15 @@ impl OpBuilder {
     }
 
     /// Adds an operand, and returns its position.
-    #[pyo3(signature = (shape, *, cut, is_local, is_mask, is_written))]
+    #[pyo3(signature = (shape, *, cut, is_mask, is_written))]
     fn operand(
         &mut self,
         shape: Vec<u64>,
         cut: Option<LayoutData>,
-        is_local: bool,
         is_mask: bool,
         is_written: bool,
     ) -> usize {
-        let held = match (cut.map(layout), is_local) {
-            (Some(layout), true) => Held::Cut(layout),
-            (Some(layout), false) => Held::Joined(layout),
-            (None, true) => Held::Summand,
-            (None, false) => Held::Whole,
-        };
-        self.0.operands.push(Operand { shape, held, is_mask, is_written });
+        self.0.operands.push(Operand { shape, cut: cut.map(layout), is_mask, is_written });
         self.0.operands.len() - 1
     }
 
@@ -76,11 +69,8 @@ impl OpBuilder {
     }
 
     fn plan(&self, weights: Vec<u64>) -> Plan {
-        let kind = |kind| Plan { kind, ..Plan::default() };
         match tracker::plan(&self.0, &weights) {
-            tracker::Plan::SumFirst => kind("sum first"),
-            tracker::Plan::Linear(whole_terms) => Plan { whole_terms, ..kind("linear") },
-            tracker::Plan::Whole(why) => Plan { reason: reason(why), ..kind("whole") },
+            tracker::Plan::Whole(why) => Plan { reason: reason(why), ..Plan::default() },
             tracker::Plan::Split(split) => Plan {
                 joins: split.joins(&self.0).collect(),
                 cuts: split.cuts.into_iter().map(|cut| cut.map(layout_data)).collect(),
@@ -89,19 +79,17 @@ impl OpBuilder {
                 fates: split.fates.into_iter().map(fate).collect(),
                 size_arg: split.size_arg.map(|arg| (arg.name, arg.index)),
                 can_raise: split.can_raise,
-                ..kind("split")
+                reason: "",
             },
         }
     }
 }
 
-/// [`tracker::Plan`], flattened: `kind` says which of the other fields have meaning.
+/// [`tracker::Plan`], flattened: with a `reason` it runs whole, and the rest has no meaning.
 #[pyclass(frozen, get_all, module = "abreast._native.tracker")]
 #[derive(Default)]
 struct Plan {
-    kind: &'static str,
     reason: &'static str,
-    whole_terms: Vec<bool>,
     cuts: Vec<Option<LayoutData>>,
     joins: Vec<usize>,
     layout: LayoutData,
@@ -113,7 +101,6 @@ struct Plan {
 
 fn reason(reason: Reason) -> &'static str {
     match reason {
-        Reason::AlreadyWhole => "already whole",
         Reason::Unknown => "unknown",
         Reason::MixesRows => "mixes rows",
         Reason::WritesWhole => "writes whole",
@@ -123,12 +110,12 @@ fn reason(reason: Reason) -> &'static str {
 fn fate(fate: Fate) -> (&'static str, usize) {
     match fate {
         Fate::Rows(dim) => ("rows", dim),
-        Fate::RowsOfMean(dim) => ("rows of mean", dim),
         Fate::Folded(Fold::Sum) => ("sum", 0),
         Fate::Folded(Fold::Mean) => ("mean", 0),
         Fate::Folded(Fold::Max) => ("max", 0),
         Fate::Folded(Fold::Min) => ("min", 0),
         Fate::Kept => ("kept", 0),
+        Fate::OfTheBatch => ("of the batch", 0),
     }
 }
 

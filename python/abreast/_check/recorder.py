@@ -17,10 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from abreast._check.digest import digest
+from abreast._engine import copy_of, has_split
 from abreast._native.check import Recording
 from abreast._place import rank
-from abreast._split.share import Share
-from abreast._split.state import state
 from abreast._transport import finish
 
 # A script that only predicts has no backward pass to end its steps.
@@ -70,7 +69,7 @@ class Recorder:
         return name
 
     def after_call(self, name: str | None, result: Any) -> None:
-        if state.cells_made:
+        if has_split():
             self.recording.mark_split()
         if name:
             for path, tensor in islice(_tensors(result), _TENSORS_PER_CALL):
@@ -129,7 +128,7 @@ class Recorder:
         if not tensor.is_meta:
             with torch.no_grad():
                 # From a copy, so that a share goes on as a share, as it would in a real run.
-                sample, fold = digest(tensor.gathered() if type(tensor) is Share else tensor)
+                sample, fold = digest(copy_of(tensor))
             shape = [len(sample)] if tensor.is_nested else tensor.shape
             self.recording.add(kind, name, _dtype_name(tensor.dtype), shape, sample, fold)
 

@@ -68,7 +68,7 @@ def _shared_name(f: Any) -> str | None:
 
 
 def _write_once(name: str, f: Any, write: Callable[[], None]) -> None:
-    from abreast._split.escape import holds_shares, join_held
+    from abreast._engine import holds_shares, join_held
     from abreast._transport import connect
 
     # Each machine has a meeting of its own, and so cannot know whether all would join the shares.

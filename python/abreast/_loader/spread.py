@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from abreast import _generators
+from abreast._engine import loading_a_part
 from abreast._errors import AbreastError
 from abreast._intercept import iterates_as_dataloader
 from abreast._loader import reach
@@ -26,7 +27,6 @@ from abreast._native import comm
 from abreast._outcome import Outcome, first_problem
 from abreast._place import alone, rank, workers
 from abreast._report import script_line
-from abreast._split import meter
 from abreast._transport import connect
 
 _KEPT_OPTIONS = (
@@ -206,7 +206,7 @@ class _Pass:
 
     def _together(self) -> Any:
         link, tag = connect(), "loading a batch in parts"
-        with alone(), meter.loading_a_part():
+        with alone(), loading_a_part():
             own = Outcome.of(lambda: next(self._parts))
         parcels: list[comm.Parcel] = []
         message = pack(own, parcels if len(set(leads(link))) == 1 else None)

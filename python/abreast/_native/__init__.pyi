@@ -7,6 +7,7 @@ from . import fingerprint as fingerprint
 from . import norm as norm
 from . import planner as planner
 from . import record as record
+from . import steady as steady
 from . import steps as steps
 from . import store as store
 from . import tracker as tracker

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, final
+from typing import TypeAlias, final
 
 from typing_extensions import Self
 
@@ -14,7 +14,6 @@ class Op:
         shape: Sequence[int],
         *,
         cut: _Layout | None,
-        is_local: bool,
         is_mask: bool,
         is_written: bool,
     ) -> int: ...
@@ -25,9 +24,7 @@ class Op:
 
 @final
 class Plan:
-    kind: Literal["split", "linear", "sum first", "whole"]
     reason: str
-    whole_terms: list[bool]
     cuts: list[_Layout | None]
     joins: list[int]
     layout: _Layout

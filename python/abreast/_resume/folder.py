@@ -69,7 +69,7 @@ class Folder:
         """Copies the state, which is the only part of a save that training waits for."""
         # Only the lead reads the state, and reading a tensor that is split takes all workers.
         if self._team.has_others:
-            from abreast._split.escape import join_held  # One worker never pays for this import.
+            from abreast._engine import join_held  # One worker never pays for this import.
 
             join_held()
 

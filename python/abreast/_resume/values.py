@@ -62,8 +62,8 @@ def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) 
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    share = sys.modules.get("abreast._split.share")
-    return share.whole(tensor) if share else tensor
+    engine = sys.modules.get("abreast._engine")
+    return engine.whole(tensor) if engine else tensor
 
 
 def _is_unicode(text: str) -> bool:

@@ -13,11 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import Custom, fit, results, rows, train, unsplit
-
-
-def mlp(width=4):
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, width)).double()
+from training import Custom, fit, mlp, results, rows, train, unsplit
 
 
 def case_size_of_the_batch_as_a_number(wrap):

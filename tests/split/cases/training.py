@@ -1,10 +1,15 @@
 """What the cases have in common: a few steps of training, and what to compare afterwards."""
 
 import torch
+from torch import nn
 
 
 def rows(*shape):
     return torch.randn(*shape, dtype=torch.float64)
+
+
+def mlp(width=4):
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, width)).double()
 
 
 def results(model, **others):
@@ -33,7 +38,7 @@ def fit(wrap, model, *shape, **options):
     return train(model, lambda step: model(rows(*shape)).sin().square().mean())
 
 
-class Custom(torch.nn.Module):
+class Custom(nn.Module):
     """A model made of a function and the modules that it uses."""
 
     def __init__(self, function, **modules):

@@ -20,12 +20,12 @@ pub enum Fold {
 pub enum Fate {
     /// It has the worker's rows along this dimension.
     Rows(usize),
-    /// The same, but it was divided by the share's size where the whole's was meant.
-    RowsOfMean(usize),
     /// It is one worker's part of a reduction.
     Folded(Fold),
     /// It is used as it is.
     Kept,
+    /// It depends on the whole batch, so the operation needs a kernel of the front's.
+    OfTheBatch,
 }
 
 /// An argument that states the size of the axis, and so must state the share's instead.

@@ -16,7 +16,7 @@ mod tests;
 
 use axis::Axis;
 pub use axis::{Fate, Fold, SizeArg};
-pub use op::{Held, Op, Operand, Value};
+pub use op::{Op, Operand, Value};
 pub use rules::ruled_names;
 
 use crate::shares::{Layout, divide};
@@ -26,11 +26,6 @@ use crate::shares::{Layout, divide};
 pub enum Plan {
     /// Each worker runs it on its rows.
     Split(Split),
-    /// It is linear in its summands, so each worker runs it on its terms. An operand marked
-    /// `true` is whole and must count once: all workers but the lead use zeros for it.
-    Linear(Vec<bool>),
-    /// The summands must be summed before the operation can be planned.
-    SumFirst,
     /// Every worker runs all of it.
     Whole(Reason),
 }
@@ -55,8 +50,6 @@ pub struct Split {
 /// Why an operation runs whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// Its operands are whole already, and splitting would only add an exchange.
-    AlreadyWhole,
     /// No rule describes it.
     Unknown,
     /// It combines or picks rows.
@@ -65,27 +58,18 @@ pub enum Reason {
     WritesWhole,
 }
 
-/// Plans `op`. Where it has to be cut afresh, rows are divided by `weights`, one a worker.
+/// Plans `op`, which has an operand that is cut. Where it has to be cut afresh, rows are divided by `weights`, one a worker.
 pub fn plan(op: &Op, weights: &[u64]) -> Plan {
-    if op.operands.iter().any(|operand| operand.held == Held::Summand) {
-        return rules::linear(op).map_or(Plan::SumFirst, Plan::Linear);
-    }
-    let is_cut = op.operands.iter().any(|operand| matches!(operand.held, Held::Cut(_)));
-    let whole = |reason| Plan::Whole(if is_cut { reason } else { Reason::AlreadyWhole });
-    let Some(rule) = rules::find(op) else { return whole(Reason::Unknown) };
+    let Some(rule) = rules::find(op) else { return Plan::Whole(Reason::Unknown) };
 
     let mut candidates: Vec<(&Axis, Layout)> = Vec::new();
     for axis in rule.axes.iter().filter(|axis| axis.size().is_some()) {
-        let folds = axis.fates.iter().any(|fate| matches!(fate, Fate::Folded(_)));
-        if folds && !is_cut && !rule.is_heavy {
-            continue;
-        }
         for (operand, dim) in op.operands.iter().zip(&axis.dims) {
-            let layout = operand.layout().filter(|layout| Some(layout.dim) == *dim);
+            let layout = operand.cut.as_ref().filter(|layout| Some(layout.dim) == *dim);
             candidates.extend(layout.map(|layout| (axis, layout.clone())));
         }
     }
-    if candidates.is_empty() && rule.is_heavy && op.operands.iter().any(|o| o.layout().is_some()) {
+    if candidates.is_empty() && rule.is_heavy {
         // Cut along the wrong axis. This much work is worth a join and a new cut.
         candidates.extend(rule.axes.first().and_then(|axis| {
             let rows = axis.size().filter(|&rows| rows >= 2)?;
@@ -93,7 +77,7 @@ pub fn plan(op: &Op, weights: &[u64]) -> Plan {
         }));
     }
     if candidates.is_empty() {
-        return whole(Reason::MixesRows);
+        return Plan::Whole(Reason::MixesRows);
     }
 
     candidates
@@ -108,15 +92,14 @@ pub fn plan(op: &Op, weights: &[u64]) -> Plan {
         })
         .filter(|split| split.writes_in_place(op))
         .min_by_key(|split| split.elements_joined(op))
-        .map_or_else(|| whole(Reason::WritesWhole), Plan::Split)
+        .map_or(Plan::Whole(Reason::WritesWhole), Plan::Split)
 }
 
 impl Split {
     /// The positions of the operands that are cut, but not as this plan needs them.
     pub fn joins<'a>(&'a self, op: &'a Op) -> impl Iterator<Item = usize> + 'a {
-        let differs = |&index: &usize| match &op.operands[index].held {
-            Held::Cut(layout) => self.cuts[index].as_ref() != Some(layout),
-            _ => false,
+        let differs = |&index: &usize| {
+            op.operands[index].cut.is_some() && op.operands[index].cut != self.cuts[index]
         };
         (0..op.operands.len()).filter(differs)
     }
@@ -129,7 +112,7 @@ impl Split {
     /// leave the workers with different copies of it.
     fn writes_in_place(&self, op: &Op) -> bool {
         op.operands.iter().zip(&self.cuts).all(|(operand, cut)| {
-            !operand.is_written || cut.clone().is_some_and(|cut| operand.held == Held::Cut(cut))
+            !operand.is_written || (cut.is_some() && operand.cut == *cut)
         })
     }
 }

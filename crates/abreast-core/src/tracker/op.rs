@@ -2,26 +2,13 @@
 
 use crate::shares::Layout;
 
-/// How the workers hold a tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Held {
-    /// Every worker has all of it.
-    Whole,
-    /// Each worker has only its own rows.
-    Cut(Layout),
-    /// Every worker has all of it, and it would be best worked on in this layout.
-    Joined(Layout),
-    /// Each worker has one term, and the value is their sum.
-    Summand,
-}
-
 /// A tensor that an operation takes.
 #[derive(Clone, Debug)]
 pub struct Operand {
     /// The whole tensor's shape.
     pub shape: Vec<u64>,
-    /// How the workers hold it.
-    pub held: Held,
+    /// How its rows are divided; `None` if every worker has all of it.
+    pub cut: Option<Layout>,
     /// Whether it holds booleans, and so selects by mask when used as an index.
     pub is_mask: bool,
     /// Whether the operation changes it.
@@ -29,13 +16,6 @@ pub struct Operand {
 }
 
 impl Operand {
-    pub(super) fn layout(&self) -> Option<&Layout> {
-        match &self.held {
-            Held::Cut(layout) | Held::Joined(layout) => Some(layout),
-            Held::Whole | Held::Summand => None,
-        }
-    }
-
     pub(super) fn numel(&self) -> u64 {
         self.shape.iter().product()
     }

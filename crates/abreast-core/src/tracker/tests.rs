@@ -4,16 +4,16 @@ fn rows(dim: usize) -> Layout {
     Layout { dim, blocks: 1, counts: vec![3, 2] }
 }
 
-fn tensor(shape: &[u64], held: Held) -> Operand {
-    Operand { shape: shape.to_vec(), held, is_mask: false, is_written: false }
+fn tensor(shape: &[u64], cut: Option<Layout>) -> Operand {
+    Operand { shape: shape.to_vec(), cut, is_mask: false, is_written: false }
 }
 
 fn cut(shape: &[u64], dim: usize) -> Operand {
-    tensor(shape, Held::Cut(rows(dim)))
+    tensor(shape, Some(rows(dim)))
 }
 
 fn whole(shape: &[u64]) -> Operand {
-    tensor(shape, Held::Whole)
+    tensor(shape, None)
 }
 
 fn call(name: &str, tensors: Vec<(&str, Operand)>, others: &[(&str, Value)]) -> Plan {
@@ -68,11 +68,9 @@ fn an_index_of_size_one_is_not_taken_for_a_broadcast() {
 
 #[test]
 fn rows_are_never_written_into_a_whole_tensor() {
-    for held in [Held::Whole, Held::Joined(rows(0))] {
-        let target = Operand { is_written: true, ..tensor(&[5, 4], held) };
-        let plan = call("add_", vec![("self", target), ("other", cut(&[5, 4], 0))], &[]);
-        assert_eq!(plan, Plan::Whole(Reason::WritesWhole));
-    }
+    let target = Operand { is_written: true, ..whole(&[5, 4]) };
+    let plan = call("add_", vec![("self", target), ("other", cut(&[5, 4], 0))], &[]);
+    assert_eq!(plan, Plan::Whole(Reason::WritesWhole));
 }
 
 #[test]
@@ -82,10 +80,11 @@ fn a_convolution_cut_along_the_wrong_axis_is_cut_again() {
 }
 
 #[test]
-fn a_whole_term_added_to_a_summand_counts_once() {
-    let operands = || vec![("self", tensor(&[4], Held::Summand)), ("other", whole(&[4]))];
-    assert_eq!(call("add", operands(), &[]), Plan::Linear(vec![false, true]));
-    assert_eq!(call("mul", operands(), &[]), Plan::SumFirst);
+fn a_lookup_whose_derivative_counts_the_whole_batch_runs_whole() {
+    let operands = || vec![("weight", whole(&[9, 4])), ("indices", cut(&[5], 0))];
+    let plan = |counts| call("embedding", operands(), &[("scale_grad_by_freq", Value::Int(counts))]);
+    assert_eq!(split(plan(0)).1, [Fate::Rows(0)]);
+    assert_eq!(plan(1), Plan::Whole(Reason::MixesRows));
 }
 
 #[test]

@@ -1,21 +1,16 @@
 //! Operations that take tensors as indices.
 
-use super::super::axis::{Axis, Fate, Fold};
+use super::super::axis::Axis;
 use super::super::op::{Op, Value};
 
 /// Looks each element up in a table, and keeps its place.
 pub(super) fn lookup(op: &Op) -> Vec<Axis<'_>> {
-    let keys = if op.name == "embedding" { "indices" } else { "self" };
-    (0..op.ndim(keys)).map(|dim| Axis::of(op).through(keys, dim).gives_rows(dim)).collect()
-}
-
-pub(super) fn embedding_backward(op: &Op) -> Vec<Axis<'_>> {
     if op.flag("scale_grad_by_freq") {
-        // The frequencies are counted over the whole batch.
+        // Its derivative counts the keys of the whole batch.
         return Vec::new();
     }
-    let axis = |dim| Axis::of(op).through("grad_output", dim).through("indices", dim);
-    (0..op.ndim("indices")).map(|dim| axis(dim).gives(&[Fate::Folded(Fold::Sum)])).collect()
+    let keys = if op.name == "embedding" { "indices" } else { "self" };
+    (0..op.ndim(keys)).map(|dim| Axis::of(op).through(keys, dim).gives_rows(dim)).collect()
 }
 
 /// Reads or writes the entries of one dimension that a vector names.

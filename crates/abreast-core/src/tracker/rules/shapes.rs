@@ -70,17 +70,6 @@ pub(super) fn along_dim(op: &Op) -> Vec<Axis<'_>> {
     others.map(|dim| aligned(op, dim).gives_rows(dim)).collect()
 }
 
-/// Puts a view's gradient in its place among zeros of shape `input_sizes`.
-pub(super) fn view_backward(op: &Op) -> Vec<Axis<'_>> {
-    let ndim = op.ints("input_sizes").len();
-    let Some(&used) = op.dims("dim", ndim).first() else { return Vec::new() };
-    let axis = |dim: usize| {
-        let in_grad = dim - usize::from(op.name == "select_backward" && dim > used);
-        aligned(op, in_grad).sized_by("input_sizes", Some(dim)).gives_rows(dim)
-    };
-    (0..ndim).filter(|&dim| dim != used).map(axis).collect()
-}
-
 pub(super) fn concatenation(op: &Op) -> Vec<Axis<'_>> {
     let stacks = op.name == "stack";
     let ndim = op.operands.iter().map(|operand| operand.shape.len()).max().unwrap_or(0);

@@ -1,0 +1,65 @@
+"""Where a module's call can be intercepted without a trace in its class or its pickles.
+
+Torch consults the instance attribute `_compiled_call_impl` on every call, and leaves it out of
+pickles and copies. So the model keeps its class, its `state_dict` and its saved form.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+__all__ = ["Convolution"]
+
+compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""None unless dynamo is at work."""
+
+_HOOK = "_compiled_call_impl"
+_CALL = nn.Module._wrapped_call_impl.__code__
+
+
+def call_plainly(module: Any) -> Callable[..., Any]:
+    return module._call_impl  # type: ignore[no-any-return]
+
+
+def interceptor_of(module: nn.Module) -> Any:
+    return module.__dict__.get(_HOOK)
+
+
+def intercept(module: nn.Module, interceptor: Callable[..., Any] | None) -> None:
+    """`Module.compile` uses the same attribute, and a module that it has compiled is left so."""
+    if interceptor is None:
+        del module.__dict__[_HOOK]
+    elif not hasattr(interceptor_of(module), "_torchdynamo_orig_callable"):
+        module.__dict__[_HOOK] = interceptor
+
+
+def keep_out_of_pickles() -> None:
+    """Recurrent layers copy their own `__dict__`, and forget to leave the attribute out."""
+    plainly = nn.RNNBase.__getstate__
+
+    def __getstate__(module: nn.RNNBase) -> dict[str, Any]:
+        return {name: value for name, value in plainly(module).items() if name != _HOOK}
+
+    nn.RNNBase.__getstate__ = __getstate__  # type: ignore[method-assign,assignment]
+
+
+def module_called() -> nn.Module | None:
+    """For an interceptor. A module cloned by copying its `__dict__` has the original's."""
+    caller = sys._getframe(2)
+    return caller.f_locals["self"] if caller.f_code is _CALL else None
+
+
+def has_node_hooks(module: nn.Module) -> bool:
+    """Whether it has hooks of `register_backward_hook`, which go on its last operation's node."""
+    return module._is_full_backward_hook is False and bool(module._backward_hooks)
+
+
+def stop_if_loading(thing: object) -> None:
+    """Asked to stop, a DataLoader's processes remove their temporary files."""
+    if issubclass(type(thing), _MultiProcessingDataLoaderIter):
+        thing._shutdown_workers()  # type: ignore[attr-defined]

@@ -1,0 +1,50 @@
+"""Private facts about tensors, and the means to make one that has no memory."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+make_wrapper = Tensor._make_wrapper_subclass
+# Native code that reads a wrapper's memory directly would otherwise follow a null pointer.
+guard_memory = torch._C._set_throw_on_mutable_data_ptr
+no_torch_function = torch._C._disabled_torch_function_impl
+flatten = torch._C._nn.flatten_dense_tensors
+unflatten = torch._C._nn.unflatten_dense_tensors
+parse_to = torch._C._nn._parse_to
+attention_backend = torch._fused_sdp_choice
+safe_softmax = torch._safe_softmax
+is_view, is_zero_tensor = Tensor._is_view, Tensor._is_zerotensor
+no_overrides = torch._C.DisableTorchFunction
+sparse_indices, sparse_values = Tensor._indices, Tensor._values
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""How often its memory has been changed in place. An inference tensor has no such count."""
+
+_DATA: Any = torch._C.TensorBase.__dict__["data"]
+set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def name_of(func: Any) -> str:
+    """What `__torch_function__` calls `func`. A property's reader has the property's name, and
+    its writer that name with `=`."""
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__", "__delete__"):
+        return name.partition(".")[0]
+    own = "data" if func.__self__ is Tensor.__dict__.get("data") else ""
+    return (own or getattr(func.__self__, "__name__", "")) + "=" * (name != "__get__")
+
+
+def on_data_assignment(plain_value: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Passes the value of `tensor.data = value` through a function. Torch doesn't dispatch on it."""
+
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        set_data(tensor, plain_value(tensor, value))
+
+    Tensor.data = property(_DATA.__get__, assign)  # type: ignore[assignment]

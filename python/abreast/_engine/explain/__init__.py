@@ -1,0 +1,1 @@
+"""What the engine tells the user and the record of the run."""

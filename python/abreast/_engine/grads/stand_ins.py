@@ -1,0 +1,219 @@
+"""The tensors that stand in for whole ones, such as weights, in calls on rows.
+
+A stand-in has its tensor's memory, and its gradient is this worker's term of the tensor's. Two
+nodes lie between them: the first that backward reaches puts the term into a bucket, and the second
+takes the sum out. The second runs as late as it can, so the sum overlaps the rest of backward.
+
+Weights cross in groups, two nodes for each group. A group is the weights that were first used one
+after another in an earlier step. A stand-in serves until the next backward, so a weight that is
+used many times is summed once.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from abreast._compat.autograd import (
+    AccumulateGrad,
+    OwnFunction,
+    is_batched,
+    is_python_node,
+    run_last,
+)
+from abreast._compat.tensors import has_hooks, version
+from abreast._engine import meter
+from abreast._engine.grads import buckets, crossings, deferred
+from abreast._engine.world import dispatcher, world
+
+# How far to look for the weights that a tensor is computed from.
+_MOST_NODES = 12
+
+Group = list["ref[Tensor]"]
+
+
+@dataclass
+class _Step:
+    """What has crossed since the last backward."""
+
+    ungrouped: list["ref[Tensor] | None"] = field(default_factory=list)
+    """The weights that crossed alone, with None between those of two calls."""
+    can_wait: list["ref[Any]"] = field(default_factory=list)
+    """The nodes that take sums out, and on which no collective depends."""
+    is_watched: bool = False
+    """Whether a hook may read a weight's gradient in the middle of backward."""
+
+
+_step = _Step()
+_groups: dict[int, Group] = {}
+"""By the address of each weight in it."""
+
+# Every other node must come before one that runs last, and the first that is ever made doesn't.
+with torch.enable_grad():
+    torch.ones((), requires_grad=True, device="cpu").neg()
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """Makes the stand-in of a tensor that has none, or only one from before a change in place."""
+    tensors = [tensor]
+    if isinstance(tensor, nn.Parameter):
+        group = [weight() for weight in _groups.get(id(tensor), ())]
+        if not any(weight is tensor for weight in group):
+            _step.ungrouped.append(ref(tensor))
+        elif not _step.is_watched:
+            tensors = [w for w in group if w is tensor or (w is not None and _can_join(w, tensor))]
+    if tensor.is_leaf and any(map(has_hooks, tensors)):
+        tensors, _step.is_watched = [tensor], True
+
+    crossing = _Crossing(tensors)
+    token = _Finish.apply(crossing, *tensors)
+    if _is_of_weights_alone(tensor):
+        _step.can_wait.append(ref(token.grad_fn))
+    known = dispatcher.stand_ins
+    for whole, own in zip(tensors, _Start.apply(token, crossing, tensors), strict=True):
+        known[id(whole)] = whole, version(whole), own
+    return known[id(tensor)][2]
+
+
+def _can_join(weight: Tensor, other: Tensor) -> bool:
+    return (
+        weight.requires_grad
+        and weight.dtype is other.dtype
+        and weight.is_cpu is other.is_cpu
+        and id(weight) not in dispatcher.stand_ins
+    )
+
+
+def _is_of_weights_alone(tensor: Tensor) -> bool:
+    """Whether it is a leaf, or computed from leaves in a few of torch's own operations."""
+    nodes = [tensor.grad_fn]
+    for node in nodes:
+        if is_python_node(node) or len(nodes) > _MOST_NODES:
+            return False
+        if node is not None and type(node) is not AccumulateGrad:
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return True
+
+
+def watch() -> None:
+    """Says that a hook will run in backward. Until then, each weight's sum is finished at once."""
+    _step.is_watched = True
+
+
+def end_call() -> None:
+    """One model's weights are not grouped with another's. Nothing is kept alive but weights."""
+    if _step.ungrouped:
+        _step.ungrouped.append(None)
+    known = dispatcher.stand_ins
+    for key in [key for key, (whole, _, _) in known.items() if type(whole) is not nn.Parameter]:
+        del known[key]
+
+
+def begin_backward() -> None:
+    dispatcher.stand_ins.clear()
+    if not _step.is_watched:
+        for pointer in _step.can_wait:
+            if (node := pointer()) is not None:
+                run_last(node)
+    _step.can_wait.clear()
+
+
+def end_backward(is_outermost: bool) -> None:
+    dispatcher.stand_ins.clear()
+    if _step.ungrouped and not _step.is_watched:
+        _form_groups(_step.ungrouped)
+    _step.ungrouped = []
+    _step.is_watched &= not is_outermost
+
+
+def _form_groups(ungrouped: list["ref[Tensor] | None"]) -> None:
+    for key in [key for key, group in _groups.items() if all(w() is None for w in group)]:
+        del _groups[key]
+    groups: dict[object, tuple[Group, int]] = {}
+    grouped: set[int] = set()
+    # From the last weight, whose gradient comes first, as the buckets will fill.
+    for pointer in reversed(ungrouped):
+        if pointer is None:
+            groups.clear()
+        elif (weight := pointer()) is not None and id(weight) not in grouped:
+            grouped.add(id(weight))
+            kind = weight.dtype, weight.device
+            group, nbytes = groups.pop(kind, ([], 0))
+            group.append(pointer)
+            _groups[id(weight)] = group
+            if (nbytes := nbytes + weight.nbytes) < buckets.BUCKET_BYTES[weight.is_cpu]:
+                groups[kind] = group, nbytes
+
+
+class _Crossing:
+    """What the two nodes of a group have in common."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.deferring = [ref(t) for t in tensors] if deferred.backwards_per_sum else None
+        self.sums: list[tuple[list[Tensor | None], list[int], buckets.Bucket | None, int]] = []
+        """For each backward that is between them: the sums at hand, and the positions of those
+        that are in a bucket, from some place on."""
+
+    def start(self, terms: list[Tensor | None]) -> None:
+        backward = world.backward if dispatcher.is_here() else None
+        present = [n for n, term in enumerate(terms) if term is not None]
+        given: Any = terms
+        if present and (
+            backward is None or torch.is_grad_enabled() or is_batched(given[present[0]])
+        ):
+            at_once, present = present, []
+        elif at_once := [n for n in present if given[n].is_sparse]:
+            present = [n for n in present if n not in at_once]
+        for n in at_once:
+            terms[n] = crossings.total(given[n], "summing a gradient")
+        if self.deferring and backward and backward.stores and not _step.is_watched:
+            for n in present:
+                terms[n] = deferred.add(self.deferring[n](), given[n])
+            present = [n for n in present if terms[n] is not None]
+
+        bucket, first = None, 0
+        if backward and present:
+            bucket, first = buckets.add(backward, [given[n] for n in present])
+            for n in present:
+                terms[n] = None
+        self.sums.append((terms, present, bucket, first))
+
+    def finish(self) -> list[Tensor | None]:
+        sums, present, bucket, first = self.sums.pop()
+        if bucket:
+            if world.backward and bucket.pending is None:
+                buckets.start_all(world.backward)
+            for n, grad in zip(present, bucket.take(first, len(present)), strict=True):
+                sums[n] = grad
+        return sums
+
+
+class _Finish(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, crossing: _Crossing, *tensors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.crossing = crossing
+        return tensors[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        with meter.OwnTime():
+            return None, *ctx.crossing.finish()
+
+
+class _Start(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, crossing: _Crossing, tensors: list[Tensor]) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.crossing = crossing
+        crossings.enter(ctx)
+        return tuple([tensor.detach() for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *terms: Tensor | None) -> tuple[None, None, None]:
+        with meter.OwnTime():
+            crossings.leave(ctx)
+            ctx.crossing.start(list(terms))
+        return None, None, None

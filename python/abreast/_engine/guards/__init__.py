@@ -1,0 +1,1 @@
+"""Checks that the workers still compute the same."""

@@ -1,0 +1,139 @@
+"""Intercepts the calls of every module in a parallel model."""
+
+import re
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from abreast._compat.dispatch import is_tracing
+from abreast._compat.modules import call_plainly, compiler, has_node_hooks, module_called
+from abreast._engine.explain import survey
+from abreast._engine.module import call, planning, sites
+from abreast._engine.module.marks import Marks, unmarked
+from abreast._engine.ops.operation import Args, Kwargs
+from abreast._engine.tensor.joining import joined
+from abreast._engine.tensor.share import Share, typed_like
+from abreast._engine.tensor.trees import replace_tensors
+from abreast._engine.world import OTHER_THREAD, TRANSFORMED, dispatcher, kept_apart_by, world
+from abreast._errors import AbreastError
+from abreast._place import is_alone, workers
+from abreast._report import note, script_line
+
+_NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
+_RUNS_WHOLE = {
+    OTHER_THREAD: "it is made from another thread; calls from the thread that called `parallel` split",
+    TRANSFORMED: "it is made under a `torch.func` transform; `torch.autograd.grad` would split",
+}
+
+
+class Boundary:
+    def __init__(self, model: call.Model, path: str, module: nn.Module) -> None:
+        self.model = model
+        self.path = path
+        """The module's name in the model; empty for the model itself."""
+        self.name = f"`{path}` ({type(module).__name__})" if path else type(module).__name__
+        # Weak, since the module holds the boundary and its memory must not wait for the GC.
+        self.module: ref[Any] = ref(module)
+        self.entry = sites.entry_of(self.name, module)
+        self.stays_whole = path in model.whole
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if compiler() is None:
+            module = module_called()
+            return self._enter(self.module() if module is None else module, args, kwargs)
+        module = self.module()
+        # Dynamo is at work, and each of its graphs is a boundary. It leaves recurrent layers out.
+        if isinstance(module, nn.RNNBase):
+            return torch.compiler.disable(self._enter)(module, args, kwargs)
+        if self.stays_whole:
+            return _run_whole(module, args, kwargs)
+        return call_plainly(module)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Becomes None where a class copies or pickles it after all."""
+        return type(None), ()
+
+    def _enter(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        if is_inside():
+            if survey.current:
+                return survey.current.visit(self._inside, module, args, kwargs)
+            return self._inside(module, args, kwargs)
+        if not can_split(self.model):
+            return call_plainly(module)(*args, **kwargs)
+        return call.run(self.model, self.name, module, self._inside, args, kwargs)
+
+    def _inside(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        forward = call_plainly(module)
+        if world.stays_whole or is_alone():
+            return forward(*args, **kwargs)
+        if why := self._why_whole(module, args, kwargs):
+            survey.runs_whole(why)
+            return _run_whole(module, args, kwargs)
+        new = self.entry and self.entry.marks(args, kwargs, self.model.max_rows)
+        inherits = world.marks and world.marks.are_among(args, kwargs)
+        try:
+            if new:
+                with Marks(world.marks.marked | new if inherits else new).in_force():
+                    return forward(*args, **kwargs)
+            if inherits or not world.marks:
+                return forward(*args, **kwargs)
+            with unmarked():
+                return forward(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error, AbreastError) or not _NO_MEMORY.search(str(error)):
+                raise
+            raise AbreastError(
+                f"{self.name} gave a share of the batch to native code that reads memory directly"
+                f"\n  cause: such code, unlike an operation registered with torch, can't be "
+                f"followed\nhint: run the module whole: `parallel(model, whole=[{self.path!r}])`"
+            ) from error
+
+    def _why_whole(self, module: Any, args: Args, kwargs: Kwargs) -> str | None:
+        if self.stays_whole:
+            return "`whole=` asks for it"
+        if has_node_hooks(module):
+            why = "it has a hook of `register_backward_hook`; `register_full_backward_hook` would split"
+        elif isinstance(module, nn.TransformerEncoder) and _may_nest(module, args, kwargs):
+            why = "it leaves out the padding by nested tensors; `enable_nested_tensor=False` would split"
+        else:
+            return None
+        note(f"{self.name} runs whole, because {why}")
+        return why
+
+
+def _may_nest(encoder: nn.TransformerEncoder, args: Args, kwargs: Kwargs) -> bool:
+    """It then gives zeros for the padding, which it would not for a share."""
+    padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+    if padding is None or encoder.training or not getattr(encoder, "use_nested_tensor", False):
+        return False
+    weights = encoder.layers[0].parameters()
+    return not (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights))
+
+
+def _as_whole(tensor: Tensor) -> Tensor:
+    return typed_like(tensor, joined(tensor)) if isinstance(tensor, Share) else tensor
+
+
+def _run_whole(module: Any, args: Args, kwargs: Kwargs) -> Any:
+    with unmarked(), world.within(stays_whole=True):
+        args, kwargs = replace_tensors((tuple(args), kwargs), _as_whole, in_place=False)
+        return call_plainly(module)(*args, **kwargs)
+
+
+def is_inside() -> bool:
+    """Whether a call is running. In backward, a checkpoint is replaying a part of one."""
+    return world.is_inside and dispatcher.is_here()
+
+
+def can_split(model: call.Model) -> bool:
+    if torch.compiler.is_compiling() or is_tracing():
+        return False
+    if reason := kept_apart_by() or (None if dispatcher.is_here() else OTHER_THREAD):
+        if reason in _RUNS_WHOLE:
+            note(f"the call at {script_line()} runs whole, because {_RUNS_WHOLE[reason]}")
+        return False
+    if planning.current and not world.backward:
+        planning.current.at_call(model)
+    return workers() > 1 or model.max_rows is not None

@@ -1,0 +1,110 @@
+"""Gives a model its boundaries and, with the first model, sets the engine into torch."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+from weakref import finalize, ref
+
+from torch import Tensor, nn
+
+from abreast import _record
+from abreast._compat import autograd, modules
+from abreast._compat.dispatch import on_script_calls
+from abreast._compat.tensors import on_data_assignment
+from abreast._engine.grads import backward, deferred, functions, hooks
+from abreast._engine.module import planning
+from abreast._engine.module.boundary import Boundary
+from abreast._engine.module.call import Model, models
+from abreast._engine.module.marks import unmarked
+from abreast._engine.ops import dispatch, opening, surface
+from abreast._engine.tensor import handoffs
+from abreast._engine.world import dispatcher, kept_apart_by, world
+from abreast._imports import after_import
+
+
+def install(
+    module: nn.Module,
+    split: Mapping[str, int],
+    whole: Collection[str],
+    max_rows: int | None,
+    accumulate: int,
+) -> None:
+    """Makes a model parallel, for calls from this thread."""
+    _patch_torch()
+    dispatcher.belong_here(True)
+    if module in models and not (split or whole or max_rows or accumulate > 1):
+        return  # With the options that it was given before.
+    world.has_chunks |= max_rows is not None
+    model = models[module] = Model(ref(module), split, whole, max_rows)
+    _give_boundaries(model, "", module)
+    finalize(module, _release, [ref(weight) for weight in module.parameters()])
+    if accumulate > 1:
+        deferred.backwards_per_sum.update(dict.fromkeys(module.parameters(), accumulate))
+
+
+def _give_boundaries(model: Model, path: str, module: nn.Module) -> None:
+    for name, child in module.named_modules(prefix=path):
+        modules.intercept(child, Boundary(model, name, child))
+
+
+def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A module put into a parallel model later, such as a new head, becomes part of it."""
+    boundary = modules.interceptor_of(parent)
+    if isinstance(boundary, Boundary) and child is not None:
+        _give_boundaries(boundary.model, f"{boundary.path}.{name}".lstrip("."), child)
+
+
+def _release(weights: "list[ref[Tensor]]") -> None:
+    """A model's last forward may have had no backward, which would have let go of its weights."""
+    for weight in weights:
+        dispatcher.stand_ins.pop(id(weight()), None)
+
+
+def _uninstall() -> None:
+    """Makes the models what they would be in a run of one worker."""
+    for root, model in models.items():
+        if model.max_rows is None:
+            for module in root.modules():
+                if isinstance(modules.interceptor_of(module), Boundary):
+                    modules.intercept(module, None)
+            _record.count_rows_of(root)
+
+
+def _where_we_are() -> Callable[[], AbstractContextManager[None]]:
+    """A checkpoint's replay must save tensors of the shapes that its forward did."""
+    names = "is_inside", "stays_whole", "choices", "speeds"
+    then, marks = {name: getattr(world, name) for name in names}, world.marks
+    is_ours = dispatcher.is_here()
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        if not is_ours or len(then["speeds"]) != len(world.speeds):
+            yield
+            return
+        with world.within(**then), marks.in_force() if marks else unmarked():
+            yield
+
+    return again
+
+
+def _pack(value: Any) -> autograd.Packed:
+    return functions.pack(world.marks.share_for(value) if world.marks else value)
+
+
+@cache
+def _patch_torch() -> None:
+    dispatch.connect()
+    on_data_assignment(surface.plain_value)
+    on_script_calls(opening.run_script)
+    autograd.around_backward(backward.run)
+    autograd.around_functions(functions.apply, lambda: not kept_apart_by(), functions.apply_late)
+    autograd.pack_checkpoint_inputs(_pack)
+    autograd.around_replays(_where_we_are)
+    autograd.on_tensor_methods(register_hook=hooks.register_hook, retain_grad=hooks.retain_grad)
+    modules.keep_out_of_pickles()
+    handoffs.install()
+    nn.modules.module.register_module_module_registration_hook(_adopt)
+    after_import("torch._dynamo", lambda _: import_module("abreast._engine.compiled").install())
+    planning.start(on_shedding=_uninstall)

@@ -1,0 +1,1 @@
+"""Plans each torch function that meets a share, and runs it."""

@@ -1,0 +1,171 @@
+"""Random draws on shares.
+
+A draw's values depend on the shape and strides that it is made at. So it is made at the whole
+tensor's, from generators that are equal on all workers, and then cut: the values and the
+generator's next state are the plain script's.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._engine.ops.operation import Args, Kwargs, Operation
+from abreast._engine.ops.request import Request, Way
+from abreast._engine.ops.steps import Step, planned
+from abreast._engine.tensor.layout import Layout, order_of, strides_in_order
+from abreast._engine.tensor.share import is_cut
+from abreast._engine.tensor.trees import tensors_among
+from abreast._engine.world import world
+from abreast._report import note
+
+_WORTH_TELLING = 0.05
+_SECONDS_BEFORE_TELLING = 3.0
+_scale_kept = torch.ops.aten.native_dropout_backward.default
+
+
+@dataclass
+class _Cost:
+    """The time spent drawing other workers' rows, against the time since the first draw."""
+
+    began: float = 0.0
+    wasted: float = 0.0
+
+    def add(self, start: float, others: float) -> None:
+        now = time.perf_counter()
+        self.began = self.began or start
+        self.wasted += (now - start) * others
+        elapsed = now - self.began
+        if elapsed > _SECONDS_BEFORE_TELLING and self.wasted > _WORTH_TELLING * elapsed:
+            note(
+                f"exact random draws take {self.wasted / elapsed:.0%} of the time, as each worker "
+                "draws for the whole batch; `--draws independent` saves that, but the draws are "
+                "then the plain script's in distribution only",
+                key=_Cost,
+            )
+
+
+_cost = _Cost()
+
+
+class WholeDraw:
+    """Draws for all of a tensor with this geometry, and keeps this worker's rows."""
+
+    def __init__(self, size: Sequence[int], stride: Sequence[int], cut: Layout) -> None:
+        self.size, self.stride, self.cut = size, stride, cut
+        self.order = order_of(size, stride)
+        self.others = 1 - cut.local_size / cut.whole_size
+        self.copy_stride = strides_in_order(size, self.order)
+
+    def rows(self, like: Tensor, stride: Sequence[int], draw: Callable[[Tensor], Tensor]) -> Tensor:
+        start = time.perf_counter()
+        drawn = draw(like.new_empty_strided(self.size, stride))
+        _cost.add(start, self.others)
+        return self.cut.rows_of(drawn)
+
+    def dropout(self, rows: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
+        """As `torch.dropout`, which has a fused kernel for accelerators alone."""
+        if world.independent_draws:
+            with own_stream(generator_of(rows.device)):
+                return torch.dropout(rows, p, True)
+        if rows.is_cpu:
+            return rows * self._noise(rows, p)
+        return self.native_dropout(rows, p)[0]
+
+    def dropout_(self, rows: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
+        if world.independent_draws:
+            with own_stream(generator_of(rows.device)):
+                return torch.dropout_(rows, p, True)
+        return rows.mul_(self._noise(rows, p))
+
+    def _noise(self, rows: Tensor, p: float) -> Tensor:
+        return self.rows(rows, self.copy_stride, lambda blank: blank.bernoulli_(1 - p)) / (1 - p)
+
+    def native_dropout(self, rows: Tensor, p: float, *_: Any) -> tuple[Tensor, Tensor]:
+        kept = self.rows(rows, self.stride, lambda blank: torch.native_dropout(blank, p, True)[1])
+        kept = kept.clone()  # Autograd would hold all of it.
+        return _scale_kept(rows, kept, 1 / (1 - p) if p < 1 else 0), kept
+
+
+def generator_of(device: torch.device, given: torch.Generator | None = None) -> torch.Generator:
+    if given is not None:
+        return given
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+
+
+def generator_of_call(args: Args, kwargs: Kwargs) -> torch.Generator:
+    return generator_of(tensors_among(args, kwargs)[0].device, kwargs.get("generator"))
+
+
+def _dropout(request: Request) -> Way | None:
+    given = dict(zip(("input", "p", "train"), request.args, strict=False), **request.kwargs)
+    x, layout = request.tensors[0], request.layouts[0]
+    if layout is None or len(request.args) < 2 or not (given["train"] and 0 < given["p"] < 1):
+        return None
+    if request.name == "dropout_" and not is_cut(x):
+        return None
+    draw = WholeDraw(x.shape, x.stride(), layout)
+    step = Step([layout], [layout], getattr(draw, request.name), generator=generator_of_call)
+    step.orders, step.written = [draw.order], [0] if request.name == "dropout_" else []
+    return planned(request, step)
+
+
+def make_exact(op: Operation, request: Request, step: Step) -> None:
+    """Has the step of an ATen operation that draws give the plain script's numbers."""
+    x, layout = request.tensors[0], step.cuts[0]
+    assert layout
+    step.generator = generator_of_call
+    if op.name.startswith("_scaled_dot_product"):
+        note_fused_dropout("attention")
+        step.call = partial(_on_own_stream, op)
+        return
+    draw = WholeDraw(x.shape, x.stride(), layout)
+    step.orders = [draw.order]
+    if world.independent_draws:
+        step.call = partial(_on_own_stream, op)
+    elif op.name == "native_dropout":
+        step.call = draw.native_dropout
+    else:
+        step.call = partial(_draw, op, draw)
+
+
+def _draw(op: Operation, draw: WholeDraw, rows: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    drawn = draw.rows(rows, draw.stride, lambda blank: op.func(blank, *args, **kwargs))
+    return rows.copy_(drawn) if op.written else drawn.clone()
+
+
+def _on_own_stream(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
+    with own_stream(generator_of_call(args, kwargs)):
+        return op.func(*args, **kwargs)
+
+
+def note_fused_dropout(kernel: str) -> None:
+    note(f"dropout inside fused {kernel} kernels is the plain script's in distribution only")
+
+
+@contextmanager
+def own_stream(generator: torch.Generator) -> Iterator[None]:
+    """Gives this worker draws of its own, and leaves all workers' generators equal afterwards.
+
+    The seed comes from the generator's state, so a checkpoint's replay draws the same again.
+    """
+    if generator.device.type == "cpu":
+        seed = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+    else:
+        seed = hash((generator.initial_seed(), generator.get_offset()))
+        generator.set_offset(generator.get_offset() + 4)
+    shared = generator.get_state()
+    generator.manual_seed(hash((seed, world.rank, world.chunk)) % (1 << 63))
+    try:
+        yield
+    finally:
+        generator.set_state(shared)
+
+
+KERNELS: dict[str, Callable[[Request], Way | None]] = {"dropout": _dropout, "dropout_": _dropout}

@@ -1,0 +1,1 @@
+"""The share: its geometry, its memory, and how it becomes a whole tensor."""

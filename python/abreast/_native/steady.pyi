@@ -1,0 +1,100 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, final, type_check_only
+
+from typing_extensions import Self
+
+@final
+class Cell:
+    """The memory that a share and its views have in common."""
+
+    rows: Any
+    """This worker's rows of the base tensor; None once it is joined."""
+    history: Any
+    """With `max_rows`, how to compute the other chunks; for a `.grad`, its unfinished sum."""
+    was_read: bool
+    """Whether anything has been computed from the rows."""
+    @property
+    def spec(self) -> Any: ...
+    @property
+    def origin(self) -> Any: ...
+    @property
+    def number(self) -> int:
+        """The same on all workers."""
+    def shares(self) -> list[Any]: ...
+    def adopt(self, share: object) -> None: ...
+
+@final
+class Table:
+    """The plans of one function, by signature; or one handler for all its calls."""
+
+    def __new__(cls, handler: Callable[..., Any] | None, ignores_numbers: bool) -> Self: ...
+    @property
+    def handler(self) -> Callable[..., Any] | None: ...
+
+@final
+class Plan:
+    def __new__(
+        cls,
+        step: object,
+        call: Callable[..., Any],
+        prepare: Sequence[Callable[[Any], Any] | None],
+        settings: tuple[Any, ...] | None,
+        digest: int,
+    ) -> Self:
+        """`step` is asked to `fit` new results and told when `call` has `failed`. `prepare` has,
+        for each operand, what makes it ready, or None for its rows or its stand-in. `settings`
+        replace all arguments but the first. `digest` goes into the trail; a view's is 0."""
+
+@type_check_only
+class _Front(Protocol):
+    share: type
+    tensor: type
+    parameter: type
+    device: type
+    generator: type
+    constants: tuple[type, ...]
+    """The types whose values are told apart by their address."""
+    strided: object
+    make_wrapper: Callable[..., Any]
+    guard_memory: Callable[[Any], None]
+    is_grad_enabled: Callable[[], bool]
+    is_transforming: Callable[[], bool]
+    version: Callable[[Any], int]
+    alone: list[None]
+    """Not empty while this worker runs without the others."""
+    table_for: Callable[[Any], Table]
+    plan: Callable[..., Any]
+    """Gives a `Plan`, or a function, for (function, args, kwargs)."""
+    stand_in: Callable[[Any], Any]
+
+@final
+class Dispatcher:
+    def __new__(cls) -> Self: ...
+    @property
+    def tables(self) -> dict[Any, Table]: ...
+    @property
+    def stand_ins(self) -> dict[int, tuple[Any, int, Any]]:
+        """By a tensor's address: the tensor, its version, and its stand-in."""
+    @property
+    def trail(self) -> int:
+        """A digest of the calls that have been made on rows."""
+    @property
+    def cells_made(self) -> int: ...
+    def connect(self, front: _Front) -> None: ...
+    def call(
+        self, func: Any, _types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> Any: ...
+    def run(self, plan: Plan, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def table(self, func: Any) -> Table: ...
+    def used(self, tensor: Any) -> Any: ...
+    def cell(self, rows: Any, spec: Any, origin: Any) -> Cell: ...
+    def share(self, kind: type, cell: Cell, spec: Any, rows: Any) -> Any: ...
+    def cut_cells(self) -> list[Cell]: ...
+    def mark(self, digest: int) -> None: ...
+    def forget_plans(self) -> None: ...
+    def belong_here(self, belongs: bool) -> None: ...
+    def is_here(self) -> bool: ...
+    def observe(self, observer: Callable[..., None] | None) -> None: ...
+    def account(self) -> float: ...
+    def set_context(self, context: int) -> None: ...
+    def restart(self, cells_made: int) -> None: ...
