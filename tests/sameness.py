@@ -60,7 +60,8 @@ def _count_work(case, wrap):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if any(t.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for t in types):
                 return NotImplemented  # Let a share unwrap first, so that real shapes count.
-            out = func(*args, **(kwargs or {}))
+            with torch._C.DisableTorchFunction():
+                out = func(*args, **(kwargs or {}))
             if count := flop_registry.get(func._overloadpacket):
                 steps[-1] += count(*args, **(kwargs or {}), out_val=out)
             return out

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from abreast._engine import join_reachable
 from abreast._intercept import is_intercepted
 from abreast._report import note, script_line
 
@@ -38,6 +39,7 @@ class Front:
                 f"{script_line()}; write `loader = abreast.loader(loader)` before `abreast.resume`"
             )
             return iter(self._abreast_original)
+        join_reachable(self._abreast_original)  # The lead reads the data without the others.
         return self._abreast_loading.begin()
 
     def __copy__(self) -> Any:

@@ -98,6 +98,9 @@ def plain_value(tensor: Tensor, value: Tensor) -> Tensor:
 
 def _requires_grad_(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     share, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    is_in_chunks = is_cut(share) and share._cell.history and share._rows.requires_grad != wanted
+    if is_in_chunks and len(share._cell.shares()) > 1:
+        joined(share)  # Merged rows would be a copy, which no longer sees the others' writes.
     if not is_cut(share):
         if _has_rows(share):
             share._rows.requires_grad_(wanted)
@@ -117,6 +120,11 @@ def _requires_grad_(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
 def _is_leaf(func: Any, args: Args, kwargs: Kwargs) -> bool:
     share = args[0]
     return share._kept.rows.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _retains_grad(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    share = args[0]
+    return not share.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)  # type: ignore[no-any-return]
 
 
 def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -170,7 +178,6 @@ def _each(names: str, handler: Callable[..., Any]) -> dict[str, Handler]:
 _IN_PLACE_VIEWS = "squeeze unsqueeze t transpose swapaxes swapdims as_strided detach"
 _HANDLERS: dict[str, Handler] = {
     **_each("requires_grad output_nr _version is_inference is_pinned record_stream", _of_rows),
-    "retains_grad": _of_rows,
     **_each("shape size dim ndim ndimension __len__ dtype device layout", _of_wrapper),
     **_each("is_nested is_sparse is_sparse_csr names", _of_wrapper),
     **_each(
@@ -198,6 +205,7 @@ _HANDLERS: dict[str, Handler] = {
     "grad=": _assign_grad,
     "grad_fn": _grad_fn,
     "is_leaf": _is_leaf,
+    "retains_grad": _retains_grad,
 }
 
 

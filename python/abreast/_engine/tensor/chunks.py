@@ -223,8 +223,9 @@ def _recomputing(chunk: int) -> Iterator[None]:
         with world.within(chunk=chunk, is_recomputing=True, is_inside=True), no_autocast():
             yield
     finally:
-        dispatcher.restart(cells_made)
-        dispatcher.mark(trail)
+        if world.state_source is None:  # Else they have put their counts right, after an error.
+            dispatcher.restart(cells_made)
+            dispatcher.mark(trail)
 
 
 def _give_up_from(failed: Node) -> None:
