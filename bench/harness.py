@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,8 +26,16 @@ class MeasurementFailed(Exception):
     """A measured command could not start, or ended badly."""
 
 
-def python(threads: int) -> Command:
-    return ["env", f"OMP_NUM_THREADS={threads}", sys.executable]
+# What `abreast run` sets for its workers.
+ALLOCATOR = [
+    f"MALLOC_TRIM_THRESHOLD_={1 << 30}",
+    f"MALLOC_MMAP_THRESHOLD_={32 << 20}",
+    "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
+]
+
+
+def python(threads: int, allocator: Sequence[str] = ALLOCATOR) -> Command:
+    return ["env", *allocator, f"OMP_NUM_THREADS={threads}", sys.executable]
 
 
 def abreast_run(workers: int | str, threads: int | None = None) -> Command:

@@ -14,7 +14,7 @@ def measure(options: Options) -> Iterator[Table]:
         return reported([*EXACT, *launcher, SCRIPT, "peak", *arguments])["MiB"]
 
     two = abreast_run(2, threads=1)
-    alone, split = peak(python(2), "8"), peak(two, "8")
+    alone, split = peak(python(2, allocator=()), "8"), peak(two, "8")
     small, large = peak(two, "2", "8"), peak(two, "8", "8")
     table = Table(["Peak of a step on transformer, MiB", "a worker of 2", "compared with", "ratio"])
     table.add("8x the batch, against one process", split, alone, Ratio(split / alone, at_most=0.6))

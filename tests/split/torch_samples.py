@@ -1,8 +1,7 @@
 """Holds the tracker to torch's own catalogue of operations and their sample inputs.
 
 Each sample is run plainly, and then with each tensor cut along each of its dimensions, forward and
-backward. It is also run whole with only its gradient cut, as a layer that comes before the cut may
-be. A wrong rule shows as a difference; an operation without a rule must merely survive.
+backward. A wrong rule shows as a difference; an operation without a rule must merely survive.
 
     abreast run -n 3 torch_samples.py SAMPLES_PER_OPERATION [NAME...]
 """
@@ -19,7 +18,7 @@ from abreast._engine import peers, whole
 from abreast._engine.grads import crossings, stand_ins
 from abreast._engine.tensor.joining import share_of
 from abreast._engine.tensor.layout import Layout, cut_spec
-from abreast._engine.tensor.share import Share, can_cut, is_cut
+from abreast._engine.tensor.share import can_cut, hold, is_cut
 from abreast._engine.world import world
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -29,8 +28,6 @@ UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_str
 UNDEFINED |= {"resize_as_", "empty_permuted"}
 # Their samples address memory outside the tensor, which a copy doesn't have.
 UNDEFINED |= {"as_strided", "as_strided_copy", "as_strided_scatter"}
-# In a way to cut, this stands beside the positions of the arguments.
-GRADIENT = "gradient"
 
 
 def cut(tensor, layout):
@@ -63,26 +60,22 @@ def evaluate(function, leaves, structure, cuts):
     if outputs and inputs:
         directions = [torch.randn(r.shape, dtype=r.dtype) for r in outputs]
         for n, (output, direction) in enumerate(zip(outputs, directions, strict=True)):
-            if type(output) is Share and output._spec.layout:
-                directions[n] = cut(direction, output._spec.layout)
-            elif (dim := cuts.get(GRADIENT, output.ndim)) < output.ndim and can_cut(direction):
-                directions[n] = cut(direction, Layout.even(output.shape, dim))
+            if is_cut(output) and n % 2:
+                directions[n] = hold(direction, output._spec.layout) * 1
         results += torch.autograd.grad(outputs, inputs, directions, allow_unused=True)
     results += [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     return [whole(r.detach()) if isinstance(r, torch.Tensor) else r for r in results], stayed_cut
 
 
 def ways_to_cut(leaves):
-    """Each tensor alone along each dimension, all that have a dimension's size together, and the
-    result's gradient alone."""
+    """Each tensor alone along each dimension, and all that have a dimension's size together."""
     tensors = {n: t for n, t in enumerate(leaves) if type(t) is torch.Tensor and can_cut(t)}
     ways = [{n: d} for n, t in tensors.items() for d in range(t.ndim) if t.size(d) > 1]
     for way in list(ways):
         ((n, d),) = way.items()
         alike = {m: d for m, t in tensors.items() if t.shape[d : d + 1] == (tensors[n].size(d),)}
         ways += [alike] if alike not in ways else []
-    dimensions = max((t.ndim for t in tensors.values() if t.requires_grad), default=0)
-    return ways + [{GRADIENT: d} for d in range(dimensions)]
+    return ways
 
 
 def check(info, function, limit):

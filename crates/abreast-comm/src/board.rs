@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use memmap2::MmapRaw;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-/// Something that may take long, and is no hang.
+/// Something that may take long. Only the last can be a hang.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     /// Running code that the others are meant to wait for, such as `abreast.once`.
@@ -21,6 +21,8 @@ pub enum Activity {
     Prompting,
     /// Writing a checkpoint.
     Saving,
+    /// Its GPU has not finished a collective that all workers have enqueued.
+    OnDevice,
 }
 
 /// What a worker says of itself.
@@ -34,6 +36,8 @@ pub struct Doing {
     pub prompting: bool,
     /// See [`Activity::Saving`].
     pub saving: bool,
+    /// See [`Activity::OnDevice`].
+    pub on_device: bool,
 }
 
 /// One worker's cache line. A program may be older than its launcher, so only add to the end.
@@ -42,7 +46,7 @@ struct Words {
     /// One more than the steps finished.
     step: AtomicU64,
     /// How many of each [`Activity`] are under way.
-    activities: [AtomicU64; 3],
+    activities: [AtomicU64; 4],
 }
 
 /// The supervisor's side: every worker's row. Workers inherit its descriptor.
@@ -65,8 +69,10 @@ impl Board {
     /// What the workers are doing, by rank.
     pub fn read(&self) -> Vec<Doing> {
         let doing = |row: &Words| {
-            let [alone, prompting, saving] = row.activities.each_ref().map(|n| n.load(Relaxed) > 0);
-            Doing { step: row.step.load(Relaxed).checked_sub(1), alone, prompting, saving }
+            let step = row.step.load(Relaxed).checked_sub(1);
+            let [alone, prompting, saving, on_device] =
+                row.activities.each_ref().map(|n| n.load(Relaxed) > 0);
+            Doing { step, alone, prompting, saving, on_device }
         };
         rows(&self.map).iter().map(doing).collect()
     }

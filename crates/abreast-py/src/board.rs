@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, RawFd};
 use abreast_comm::board;
 use pyo3::prelude::*;
 
-/// Something that may take long, and is no hang.
+/// Something that may take long.
 #[pyclass(frozen, from_py_object, module = "abreast._native.board")]
 #[derive(Clone, Copy)]
 enum Activity {
@@ -16,6 +16,8 @@ enum Activity {
     Prompting,
     #[pyo3(name = "SAVING")]
     Saving,
+    #[pyo3(name = "ON_DEVICE")]
+    OnDevice,
 }
 
 impl From<Activity> for board::Activity {
@@ -24,6 +26,7 @@ impl From<Activity> for board::Activity {
             Activity::Alone => Self::Alone,
             Activity::Prompting => Self::Prompting,
             Activity::Saving => Self::Saving,
+            Activity::OnDevice => Self::OnDevice,
         }
     }
 }

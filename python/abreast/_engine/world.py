@@ -44,6 +44,8 @@ class Backward:
     """For each dtype and device, the bucket that takes the next gradient."""
     started: list[Any] = field(default_factory=list)
     """The buckets whose sums are under way."""
+    unsummed: dict[int, Tensor] = field(default_factory=dict)
+    """The weights to whose gradients each worker adds a term that it has computed whole."""
 
 
 @dataclass(slots=True)

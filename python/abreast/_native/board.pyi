@@ -5,6 +5,7 @@ class Activity:
     ALONE: ClassVar[Activity]
     PROMPTING: ClassVar[Activity]
     SAVING: ClassVar[Activity]
+    ON_DEVICE: ClassVar[Activity]
 
 @final
 class Row:

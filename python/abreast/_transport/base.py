@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from abreast._errors import OutOfStep
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 END_OF_SCRIPT = "the end of the script"
@@ -43,6 +44,7 @@ class Transport(ABC):
         """Starts to sum tensors of one dtype and device in place, as one bucket.
 
         They must be left alone until `wait` returns. Other collectives may be called meanwhile.
+        Between GPUs it sums in the tensors' own dtype, where `sum` takes float32 for half precision.
         """
 
     @abstractmethod
@@ -62,6 +64,9 @@ class Transport(ABC):
     @abstractmethod
     def barrier(self, tag: str) -> None:
         """Returns once all workers have called it."""
+
+    def prepare(self, device: torch.device) -> None:  # noqa: B027
+        """Takes what collectives need of a device's memory, before activations fill it."""
 
     def keep(self, workers: int, tag: str) -> None:
         """Goes on with the first `workers` alone. The others may then end."""

@@ -1,7 +1,7 @@
 """Adds NCCL to a host transport, for the tensors that are on a GPU.
 
 Tags and votes stay on the host: the hosts meet, enqueue, and run on ahead of their devices. NCCL is
-started by the first such tensor, so a script that keeps to the CPU never touches CUDA. Where NCCL
+started by the first model or tensor on a GPU, so a script that keeps to the CPU never touches CUDA. Where NCCL
 cannot serve, the host transport carries copies.
 """
 
@@ -17,6 +17,7 @@ from abreast._native import cli, cluster
 from abreast._report import note
 from abreast._transport import agreed
 from abreast._transport.base import Pending, Transport
+from abreast._transport.lookout import Lookout
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from abreast._transport.group import Group
 
 THROUGH_HOST = "host memory"
+_LARGE = 1 << 18
 
 
 class Card(NamedTuple):
@@ -45,18 +47,22 @@ class WithGpus(Transport):
         self.is_detour = False
         """Whether a better route failed its test."""
         self._group: Group | None = None
+        self._lookout = Lookout()
 
     def sum(self, tensor: Tensor, tag: str) -> None:
         if self._is_direct(tensor):
-            self.start_sum([tensor], tag).wait()
+            self._start_sum([tensor], tag, widens=True).wait()
         else:
             self.host.sum(tensor, tag)
 
     def start_sum(self, tensors: Sequence[Tensor], tag: str) -> Pending:
+        return self._start_sum(tensors, tag, widens=False)
+
+    def _start_sum(self, tensors: Sequence[Tensor], tag: str, widens: bool) -> Pending:
         if tensors and self._is_direct(tensors[0]):
             call = agreed.describe_sum(tensors, tag)
             if group := self._agree(tag, call, tensors[0].device):
-                return group.start_sum(tensors)
+                return group.start_sum(tensors, widens)
         return self.host.start_sum(tensors, tag)
 
     def gather(
@@ -81,6 +87,19 @@ class WithGpus(Transport):
     def barrier(self, tag: str) -> None:
         self.host.barrier(tag)
 
+    def prepare(self, device: torch.device) -> None:
+        if self.route or device.type != self._kind:
+            return
+        import torch
+
+        # NCCL takes its buffers at the first collective of each kind.
+        for size in (1, _LARGE):
+            own, tag = torch.zeros(size, device=device), "starting NCCL"
+            self.sum(own, tag)
+            if self._group:
+                self.broadcast(own, tag)
+                self.gather(own, own.repeat(self.workers), 1, [size] * self.workers, tag)
+
     def keep(self, workers: int, tag: str) -> None:
         self.host.barrier(tag)
         if self._group:
@@ -95,6 +114,7 @@ class WithGpus(Transport):
     def close(self) -> None:
         """Ends NCCL in order. All workers call it."""
         if self._group:
+            self._lookout.stop()
             self._group.backend.shutdown()
             self._group, self.route = None, THROUGH_HOST
 
@@ -126,6 +146,7 @@ class WithGpus(Transport):
         else:
             os.environ.update(verdict.settings)
             self._group = self_test.open_group(store, "run", self.rank, self.workers, device)
+            self._group.wait = self._lookout.wait
             self.route = "NCCL without peer-to-peer" if verdict.settings else "NCCL"
         if verdict.fault:
             self.is_detour = True

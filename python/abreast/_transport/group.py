@@ -29,6 +29,7 @@ _SUMMED_AS_THEY_ARE = {
     *(torch.float32, torch.float64, torch.complex64, torch.complex128),
     *(torch.uint8, torch.int8, torch.int32, torch.int64),
 }
+_HALVES = (torch.float16, torch.bfloat16)
 
 Wait = Callable[[dist.Work], object]
 
@@ -72,20 +73,22 @@ class Group:
     """Collectives on `device`. A tensor that is elsewhere travels through a copy there."""
 
     def __init__(self, backend: Any, device: torch.device, wait: Wait = dist.Work.wait) -> None:
-        self.backend, self.device, self._wait = backend, device, wait
+        self.backend, self.device, self.wait = backend, device, wait
 
-    def start_sum(self, tensors: Sequence[Tensor]) -> Pending:
+    def start_sum(self, tensors: Sequence[Tensor], widens: bool = True) -> Pending:
+        """Unless it `widens`, half precision travels and is summed as it is."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
         if not tensors:
-            return _Sum(self._wait, None, None, [])
-        dtype = _summed_as(tensors[0].dtype)
+            return _Sum(self.wait, None, None, [])
+        dtype = tensors[0].dtype
+        dtype = _summed_as(dtype) if widens or dtype not in _HALVES else dtype
         with unobserved():
             if len(tensors) == 1 and dtype == tensors[0].dtype and self._is_at_hand(tensors[0]):
                 bucket, tensors = _flat(tensors[0]), []
             else:
                 bucket = torch.cat([t.reshape(-1) for t in tensors]).to(self.device, dtype)
             reals = torch.view_as_real(bucket) if dtype.is_complex else bucket
-            return _Sum(self._wait, self.backend.allreduce([reals]), bucket, tensors)
+            return _Sum(self.wait, self.backend.allreduce([reals]), bucket, tensors)
 
     def gather(self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int]) -> None:
         if not into.numel():
@@ -94,13 +97,13 @@ class Group:
             whole = into if self._is_at_hand(into) else self._room_for(into)
             own, sizes = _bytes(self._at_hand(local)), [n * into.itemsize for n in counts]
             if outer == 1 and len(set(sizes)) == 1:
-                self._wait(self.backend._allgather_base(_bytes(whole), own))
+                self.wait(self.backend._allgather_base(_bytes(whole), own))
             else:
                 # The engines want equal sizes, so each part is padded to the largest.
                 parts = own.new_empty((len(sizes), outer * max(sizes)))
                 padded = own.new_empty(outer * max(sizes))
                 padded[: len(own)] = own
-                self._wait(self.backend._allgather_base(parts.view(-1), padded))
+                self.wait(self.backend._allgather_base(parts.view(-1), padded))
                 rows = [p[: outer * n].view(outer, n) for p, n in zip(parts, sizes, strict=True)]
                 torch.cat(rows, dim=1, out=_bytes(whole).view(outer, -1))
             if whole is not into:
@@ -113,7 +116,7 @@ class Group:
         options.rootRank = root
         with unobserved():
             buffer = self._at_hand(tensor)
-            self._wait(self.backend.broadcast([_bytes(buffer)], options))
+            self.wait(self.backend.broadcast([_bytes(buffer)], options))
             if buffer is not tensor and self.backend.rank() != root:
                 tensor.data.copy_(buffer)
 

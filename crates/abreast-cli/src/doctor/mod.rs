@@ -2,9 +2,11 @@
 
 mod machine;
 mod software;
+mod trial;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::PathBuf;
 
 use clap::builder::styling::AnsiColor;
 
@@ -14,8 +16,9 @@ use crate::{Context, Exit, Failure, say};
 
 const EXAMPLES: &str = "\
 Examples:
-  abreast doctor                 Check this machine
-  abreast doctor --devices 2,3   Measure the exchange between these two GPUs";
+  abreast doctor                     Check this machine
+  abreast doctor --devices 2,3       Measure the exchange between these two GPUs
+  abreast doctor --trial gpus.json   Train real models too, and keep the results";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -23,6 +26,10 @@ pub struct Args {
     /// Where to measure the exchange.
     #[command(flatten)]
     devices: DeviceOptions,
+
+    /// Also train real architectures, against one process and DDP, and write the results to FILE.
+    #[arg(long, value_name = "FILE")]
+    trial: Option<PathBuf>,
 }
 
 pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
@@ -49,7 +56,12 @@ pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
         devices.devices = Some(Devices::Cpu);
     }
     devices.share_devices |= gpus.len() == 1;
-    report("exchange", software::exchange(devices, context));
+    report("exchange", software::exchange(devices.clone(), context));
+    if let Some(file) = args.trial {
+        for (topic, finding) in trial::run(&file, devices, context) {
+            report(topic, finding);
+        }
+    }
     Ok(if has_failed { Exit::FAILURE } else { Exit::SUCCESS })
 }
 

@@ -151,6 +151,7 @@ impl<'a> Attempt<'a> {
         let sighting = Sighting {
             attendance: self.crew.segment.attendance(&ranks),
             stopped: ranks.iter().copied().filter(is_stopped).collect(),
+            on_device: ranks.iter().copied().filter(|&rank| doing[rank].on_device).collect(),
             doing: ranks.iter().map(|&rank| doing[rank]).collect(),
         };
         self.watchdog.observe(sighting, self.clock.now())

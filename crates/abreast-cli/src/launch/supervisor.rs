@@ -15,7 +15,7 @@ use signal_hook::consts::{
 use super::ending::{Ending, Fate, Worker};
 use super::event::{Event, Status};
 use super::signals;
-use super::watchdog::Alarm;
+use super::watchdog::{Alarm, Reason};
 use crate::{Exit, say};
 
 /// For a worker to notice a fault, or to meet the same one and print what led up to it.
@@ -188,14 +188,18 @@ impl Supervisor {
         }
         let (who, time) = (say::workers(&ranks), format_duration(holdup.lasted));
         let has = if ranks.len() == 1 { "has" } else { "have" };
-        let line = match (&alarm, holdup.stopped) {
+        let line = match (&alarm, holdup.reason) {
             (Alarm::Cleared(_), _) => {
                 return vec![Action::Say(format!("{who} went on after {time}"))];
             }
-            (_, true) => {
+            (_, Reason::Stopped) => {
                 format!("{who} {has} been stopped by a signal for {time}, so the run hangs")
             }
-            (_, false) => {
+            (_, Reason::OnDevice) => format!(
+                "{who} {has} waited for {time} for an exchange between the GPUs, which may be \
+                 hung; `nvidia-smi` and NCCL_DEBUG=WARN may tell why"
+            ),
+            (_, Reason::Late) => {
                 format!("{who} {has} kept the others waiting for {time}, and may be hung")
             }
         };
@@ -325,7 +329,7 @@ mod tests {
 
     #[test]
     fn nobody_is_suspected_of_hanging_after_ctrl_c() {
-        let holdup = Holdup { ranks: vec![0], stopped: false, lasted: Duration::from_secs(10) };
+        let holdup = Holdup { ranks: vec![0], reason: Reason::Late, lasted: Duration::from_secs(10) };
         let alarm = || Event::Alarm(Alarm::Suspected(holdup.clone()));
         assert!(!after([]).handle(alarm(), Duration::ZERO).is_empty());
         let mut interrupted = after([Event::Signalled { signal: SIGINT }]);

@@ -1,7 +1,8 @@
 //! Tells a hang from a long step.
 //!
 //! Time alone proves nothing: validation may keep all workers busy for an hour. A hang is when some
-//! workers wait at a collective for another that has no excuse, or when a worker is stopped.
+//! workers wait at a collective for another that has no excuse, when a worker is stopped, or when a
+//! GPU doesn't finish a collective.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -21,6 +22,8 @@ pub struct Sighting {
     pub attendance: Attendance,
     /// The ranks that a signal has stopped.
     pub stopped: Vec<usize>,
+    /// The ranks whose GPUs are still in a collective.
+    pub on_device: Vec<usize>,
     pub doing: Vec<Doing>,
 }
 
@@ -28,8 +31,15 @@ pub struct Sighting {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holdup {
     pub ranks: Vec<usize>,
-    pub stopped: bool,
+    pub reason: Reason,
     pub lasted: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Stopped,
+    OnDevice,
+    Late,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,22 +77,23 @@ impl Watchdog {
     }
 
     pub fn observe(&mut self, sighting: Sighting, now: Duration) -> Option<Alarm> {
-        let Sighting { attendance, stopped, doing } = sighting;
+        let Sighting { attendance, stopped, on_device, doing } = sighting;
         let progressed = self.note_progress(attendance.meetings, now);
         let is_excused = doing.iter().any(|d| d.alone || d.prompting || d.saving);
         let is_stopped = !stopped.is_empty();
-        let ranks = match (is_stopped, is_excused) {
-            (true, _) => stopped,
-            (false, true) => vec![],
-            (false, false) => attendance.late,
+        let (reason, ranks) = match () {
+            () if is_stopped => (Reason::Stopped, stopped),
+            () if !on_device.is_empty() => (Reason::OnDevice, on_device),
+            () if is_excused => (Reason::Late, vec![]),
+            () => (Reason::Late, attendance.late),
         };
 
-        let is_over = |old: &mut Suspicion| match old.holdup.stopped {
-            true => !is_stopped,
-            false => progressed || ranks.is_empty(),
+        let is_over = |old: &mut Suspicion| match old.holdup.reason {
+            Reason::Stopped => !is_stopped,
+            _ => progressed || ranks.is_empty(),
         };
         if let Some(Suspicion { holdup, is_told: true, .. }) = self.current.take_if(is_over) {
-            if !holdup.stopped {
+            if holdup.reason != Reason::Stopped {
                 self.longest_false_alarm = self.longest_false_alarm.max(holdup.lasted);
             }
             return Some(Alarm::Cleared(holdup));
@@ -92,7 +103,7 @@ impl Watchdog {
         }
 
         let (since, was_told) = self.current.take().map_or((now, false), |s| (s.since, s.is_told));
-        let holdup = Holdup { ranks, stopped: is_stopped, lasted: now - since };
+        let holdup = Holdup { ranks, reason, lasted: now - since };
         if self.timeout.is_some_and(|timeout| holdup.lasted >= timeout) {
             return Some(Alarm::TimedOut(holdup));
         }
@@ -157,7 +168,7 @@ mod tests {
     }
 
     fn holdup(rank: usize, seconds: u64) -> Holdup {
-        Holdup { ranks: vec![rank], stopped: false, lasted: Duration::from_secs(seconds) }
+        Holdup { ranks: vec![rank], reason: Reason::Late, lasted: Duration::from_secs(seconds) }
     }
 
     #[test]
@@ -167,6 +178,18 @@ mod tests {
         trial.meetings += 1;
         assert_eq!(trial.watch(1, Sighting::default()), [Alarm::Cleared(holdup(2, 40))]);
         assert_eq!(trial.watch(60, late(2)), [], "the same wait again is no news");
+    }
+
+    #[test]
+    fn a_busy_gpu_is_a_hang_only_once_the_hosts_stop_meeting() {
+        let mut trial = Trial::after_steps(1, Some(3));
+        let busy = Sighting { on_device: vec![1], ..Sighting::default() };
+        for _ in 0..20 {
+            trial.meetings += 1;
+            assert_eq!(trial.watch(1, busy.clone()), []);
+        }
+        let stuck = Holdup { reason: Reason::OnDevice, ..holdup(1, 3) };
+        assert_eq!(trial.watch(3, busy), [Alarm::TimedOut(stuck)]);
     }
 
     #[test]
@@ -189,6 +212,6 @@ mod tests {
             Sighting { doing: vec![Doing { alone: true, ..Doing::default() }], ..late(0) };
         assert_eq!(trial.watch(1000, in_once.clone()), []);
         let alarms = trial.watch(4, Sighting { stopped: vec![0], ..in_once });
-        assert_eq!(alarms, [Alarm::TimedOut(Holdup { stopped: true, ..holdup(0, 3) })]);
+        assert_eq!(alarms, [Alarm::TimedOut(Holdup { reason: Reason::Stopped, ..holdup(0, 3) })]);
     }
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast._compat.autograd import is_batched
 from abreast._engine import meter, peers
-from abreast._engine.grads import crossings, hooks, stand_ins
+from abreast._engine.grads import crossings, hooks, repeats, stand_ins
 from abreast._engine.tensor import escape
 from abreast._engine.tensor.joining import contiguous_share, joined, rows_as, rows_of
 from abreast._engine.tensor.share import Share, is_cut
@@ -29,6 +29,7 @@ def run(
 ) -> Any:
     if world.is_recomputing:
         return engine(outputs, grads, keeps_graph, creates_graph, inputs, *more, **options)
+    whole = [_plain(output) for output in outputs if not is_cut(output)]
     outputs, grads = (
         map(tuple, zip(*map(_seed, outputs, grads), strict=True)) if outputs else ((), ())
     )
@@ -44,7 +45,7 @@ def run(
         return engine(outputs, grads, keeps_graph, creates_graph, edges, *more, **options)
 
     is_apart = not dispatcher.is_here() or kept_apart_by() not in (None, TRANSFORMED)
-    result = run_engine() if is_apart else _together(run_engine, stores and not inputs)
+    result = run_engine() if is_apart else _together(run_engine, whole, stores and not inputs)
     return result if stores or not any(found) else tuple(map(_gradient_of, inputs, found, result))
 
 
@@ -70,7 +71,8 @@ def _gradient_of(tensor: Any, rows: Any, grad: Tensor | None) -> Tensor | None:
         return crossings.gather(grad, rows[1].by_worker)
 
 
-def _together(run_engine: Callable[[], Any], stores: bool) -> Any:
+def _together(run_engine: Callable[[], Any], whole: Sequence[Any], stores: bool) -> Any:
+    """`whole` has the outputs that are not rows."""
     is_outermost = world.backward is None and world.call is None
     backward, before = Backward(stores), world.collectives
     timing = meter.current.timing(True) if meter.current and is_outermost else nullcontext()
@@ -90,6 +92,9 @@ def _together(run_engine: Callable[[], Any], stores: bool) -> Any:
     finally:
         stand_ins.end_backward(is_outermost)
     hooks.collect()
+    if stores and world.collectives > before:
+        repeats.follow(backward, [getattr(output, "grad_fn", None) for output in whole])
+        repeats.take_the_leads(backward)
     if is_outermost:
         world.choices = {}
         meter.account_for_dispatch()

@@ -16,6 +16,7 @@ from abreast import _record
 from abreast._compat.autograd import OwnFunction, for_each, is_batched, keeps_graph
 from abreast._compat.tensors import sparse_indices, sparse_values
 from abreast._engine import peers
+from abreast._engine.grads import repeats
 from abreast._engine.guards import witness
 from abreast._engine.tensor.layout import Layout, Spec, contiguous_strides, cut_spec, flat, laid_out
 from abreast._engine.world import dispatcher, world
@@ -73,6 +74,7 @@ class _Cut(OwnFunction):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         leave(ctx)
         _record.runs_whole()  # What came before the cut.
+        repeats.follow_from(ctx)
         return None if grad is None else gather(grad, ctx.layout), None
 
 
@@ -103,7 +105,7 @@ class _Gather(OwnFunction):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layout: Layout) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.layout = layout
+        ctx.layout, ctx.leads_to_rows = layout, True
         return gathered(rows, contiguous_spec(rows, layout))
 
     @staticmethod
@@ -122,6 +124,7 @@ class _Total(OwnFunction):
     @staticmethod
     def forward(ctx: Any, term: Tensor, tag: str) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.leads_to_rows = True
         if term.is_sparse:
             return _sparse_total(term, tag)
         result = term.resolve_conj().clone(memory_format=torch.contiguous_format)

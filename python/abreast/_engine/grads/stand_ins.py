@@ -25,7 +25,7 @@ from abreast._compat.autograd import (
 )
 from abreast._compat.tensors import has_hooks, version
 from abreast._engine import meter
-from abreast._engine.grads import buckets, crossings, deferred
+from abreast._engine.grads import buckets, crossings, deferred, repeats
 from abreast._engine.world import dispatcher, world
 
 # How far to look for the weights that a tensor is computed from.
@@ -194,12 +194,14 @@ class _Finish(OwnFunction):
     @staticmethod
     def forward(ctx: Any, crossing: _Crossing, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.crossing = crossing
+        ctx.crossing, ctx.is_computed = crossing, not tensors[0].is_leaf
         return tensors[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         with meter.OwnTime():
+            if ctx.is_computed:
+                repeats.follow_from(ctx)
             return None, *ctx.crossing.finish()
 
 

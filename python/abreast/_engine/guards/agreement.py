@@ -23,6 +23,7 @@ from abreast._native import fingerprint
 from abreast._place import workers
 from abreast._report import script_line
 from abreast._tensors import is_dense, is_readable, span
+from abreast._transport import connect
 
 Named = Sequence[tuple[str, Tensor]]
 
@@ -44,6 +45,8 @@ class Agreement:
     def __init__(self) -> None:
         self.calls = 0
         self.next_check = 0.0
+        self.devices: list[torch.device] = []
+        """Those of its weights, but for the host."""
 
     def check(self, model: nn.Module, arguments: Iterable[tuple[str, Tensor]], tag: str) -> None:
         if workers() == 1:
@@ -73,10 +76,13 @@ class Agreement:
         world.is_checking = any(answer[-1] for answer in answers)
         if world.is_checking:
             self._check_state(model, [(name, t) for name, t in inputs if not t.is_cpu])
+        for device in self.devices:
+            connect().prepare(device)
 
     def _check_state(self, model: nn.Module, on_device: Named) -> None:
         start = time.monotonic()
         tensors = _state_of(model)
+        self.devices = [*{tensor.device: None for _, tensor in tensors if not tensor.is_cpu}]
         for group, heals in ((on_device, False), (tensors, True)):
             with unobserved():
                 digest = _digest(group, thorough=True).to_bytes(8, "little")

@@ -85,7 +85,7 @@ class _Join(OwnFunction):
     def forward(ctx: Any, spec: Spec, views: list[list[Any]], rows: Tensor, *_: Tensor) -> Tensor:
         """`views` has a layout for each further tensor, and will have its gradient beside that."""
         ctx.set_materialize_grads(False)
-        ctx.layout, ctx.views = spec.layout, views
+        ctx.layout, ctx.views, ctx.leads_to_rows = spec.layout, views, True
         return crossings.gathered(rows, spec)
 
     @staticmethod

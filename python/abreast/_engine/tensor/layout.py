@@ -89,10 +89,14 @@ class Layout(NamedTuple):
         """Of all this worker's chunks, and none for a spare."""
         return self.blocks * self.by_worker.counts[world.rank]
 
+    @property
+    def first_row(self) -> int:
+        """Within each block."""
+        return sum(self.counts[: part_of(self.counts)])
+
     def rows_of(self, whole: Tensor) -> Tensor:
         """This worker's rows of a plain tensor: a view where possible."""
-        part = part_of(self.counts)
-        return self.stretch_of(whole, sum(self.counts[:part]), self.counts[part])
+        return self.stretch_of(whole, self.first_row, self.counts[part_of(self.counts)])
 
     def stretch_of(self, tensor: Tensor, start: int, count: int) -> Tensor:
         dim, blocks, _ = self

@@ -19,6 +19,7 @@ from abreast._engine.tensor.layout import Layout, contiguous_strides
 from abreast._engine.world import world
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_MATH = int(SDPBackend.MATH)
 _HALVES = (torch.float16, torch.bfloat16)
 _fused = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -68,14 +69,15 @@ def _with_dropout(
             return _with_dropout(draw, *operands, dropout_p, is_causal, **options)  # type: ignore[call-arg]
 
     arguments = *operands, dropout_p, is_causal
-    is_fused = query.is_cuda and attention_backend(*arguments, **options) != int(SDPBackend.MATH)
-    if not (is_fused or world.independent_draws):
+    backend = _MATH if query.is_cpu else attention_backend(*arguments, **options)
+    if backend != _MATH:
+        stream = draws.fused_attention(query.device, draw, backend)
+    elif world.independent_draws:
+        stream = draws.own_stream(draws.generator_of(query.device))
+    else:
         return _step_by_step(draw, *arguments, **options)
-    if is_fused:
-        draws.note_fused_dropout("attention")
-    # The kernel numbers its draws by the row within the share, so equal seeds would repeat masks.
-    with draws.own_stream(draws.generator_of(query.device)):
-        return _fused(*arguments, **options)  # type: ignore[no-any-return]
+    with stream:
+        return _fused(*arguments, **options)
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -5,6 +5,7 @@ tensor's, from generators that are equal on all workers, and then cut: the value
 generator's next state are the plain script's.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from abreast._engine.ops.operation import Args, Kwargs, Operation
 from abreast._engine.ops.request import Request, Way
 from abreast._engine.ops.steps import Step, planned
-from abreast._engine.tensor.layout import Layout, order_of, strides_in_order
+from abreast._engine.tensor.layout import Layout, contiguous_strides, order_of, strides_in_order
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import world
@@ -26,6 +28,13 @@ from abreast._report import note
 
 _WORTH_TELLING = 0.05
 _SECONDS_BEFORE_TELLING = 3.0
+_FLASH, _EFFICIENT = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.EFFICIENT_ATTENTION)
+_CUDNN = int(SDPBackend.CUDNN_ATTENTION)
+_BACKENDS = {"flash": _FLASH, "efficient": _EFFICIENT}
+# Flash attention takes so many of the generator's offsets for each head; the others, one a score.
+_OFFSETS_A_HEAD = 32
+# A GPU's generator moves in steps of this many.
+_OFFSETS_A_STEP = 4
 _scale_kept = torch.ops.aten.native_dropout_backward.default
 
 
@@ -95,8 +104,8 @@ class WholeDraw:
 def generator_of(device: torch.device, given: torch.Generator | None = None) -> torch.Generator:
     if given is not None:
         return given
-    is_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+    own = getattr(torch.get_device_module(device), "default_generators", None)
+    return own[device.index] if own else torch.default_generator
 
 
 def generator_of_call(args: Args, kwargs: Kwargs) -> torch.Generator:
@@ -122,8 +131,10 @@ def make_exact(op: Operation, request: Request, step: Step) -> None:
     assert layout
     step.generator = generator_of_call
     if op.name.startswith("_scaled_dot_product"):
-        note_fused_dropout("attention")
-        step.call = partial(_on_own_stream, op)
+        size = *x.shape[:-1], request.tensors[1].size(-2)
+        scores = WholeDraw(size, contiguous_strides(size), layout)
+        backend = next((code for word, code in _BACKENDS.items() if word in op.name), _CUDNN)
+        step.call = partial(_attend, op, scores, backend)
         return
     draw = WholeDraw(x.shape, x.stride(), layout)
     step.orders = [draw.order]
@@ -145,6 +156,39 @@ def _on_own_stream(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
         return op.func(*args, **kwargs)
 
 
+def _attend(op: Operation, scores: WholeDraw, backend: int, /, *args: Any, **kwargs: Any) -> Any:
+    with fused_attention(args[0].device, scores, backend):
+        return op.func(*args, **kwargs)
+
+
+@contextmanager
+def fused_attention(device: torch.device, scores: WholeDraw, backend: int) -> Iterator[None]:
+    """Around a kernel that draws by itself. The generator is left where one device's would be.
+
+    Two of the kernels count their draws from the generator's offset, row after row. Started at
+    this worker's first row, they give the plain script's masks.
+    """
+    generator, cut = generator_of(device), scores.cut
+    if generator.device.type == "cpu":
+        note_fused_dropout("attention")
+        with own_stream(generator):
+            yield
+        return
+    a_head = _OFFSETS_A_HEAD if backend == _FLASH else math.prod(scores.size[-2:])
+    a_row, start = math.prod(scores.size[1:-2]) * a_head, generator.get_offset()
+    lines_up = all(count * a_row % _OFFSETS_A_STEP == 0 for count in cut.counts[:-1])
+    try:
+        if backend in (_FLASH, _EFFICIENT) and lines_up and cut[:2] == (0, 1):
+            generator.set_offset(start + cut.first_row * a_row)
+            yield
+        else:
+            note_fused_dropout("attention")
+            with own_stream(generator):
+                yield
+    finally:
+        generator.set_offset(start + scores.size[0] * a_row + -scores.size[0] * a_row % _OFFSETS_A_STEP)
+
+
 def note_fused_dropout(kernel: str) -> None:
     note(f"dropout inside fused {kernel} kernels is the plain script's in distribution only")
 
@@ -159,7 +203,7 @@ def own_stream(generator: torch.Generator) -> Iterator[None]:
         seed = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
     else:
         seed = hash((generator.initial_seed(), generator.get_offset()))
-        generator.set_offset(generator.get_offset() + 4)
+        generator.set_offset(generator.get_offset() + _OFFSETS_A_STEP)
     shared = generator.get_state()
     generator.manual_seed(hash((seed, world.rank, world.chunk)) % (1 << 63))
     try:
