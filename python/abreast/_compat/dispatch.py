@@ -19,6 +19,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 is_autocasting = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 has_torch_functions = torch._C._is_torch_function_enabled
+has_modes = torch._C._is_torch_function_mode_enabled
 with_torch_functions = torch._C._EnableTorchFunction
 unobserved = torch._C._DisableTorchDispatch
 """A context in which a dispatch mode of the user's doesn't see our own bookkeeping."""

@@ -19,7 +19,19 @@ compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callbac
 """None unless dynamo is at work."""
 
 _HOOK = "_compiled_call_impl"
-_CALL = nn.Module._wrapped_call_impl.__code__
+_KINDS_OF_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+FOR_THE_GATE = {
+    "compiler": compiler,
+    "current_frame": sys._getframe,
+    "module_call": nn.Module._wrapped_call_impl.__code__,
+    "call_plainly": nn.Module._call_impl.__name__,
+    "parameters": "_parameters",
+    "backward_hooks": "_backward_hooks",
+    "overrides": ["forward", "_conv_forward", *(sys.intern(f"_{k}") for k in _KINDS_OF_HOOKS)],
+    "global_hooks": [getattr(nn.modules.module, f"_global_{kind}") for kind in _KINDS_OF_HOOKS],
+}
+"""`_native/steady.pyi` says what each is."""
 
 
 def call_plainly(module: Any) -> Callable[..., Any]:
@@ -46,12 +58,6 @@ def keep_out_of_pickles() -> None:
         return {name: value for name, value in plainly(module).items() if name != _HOOK}
 
     nn.RNNBase.__getstate__ = __getstate__  # type: ignore[method-assign,assignment]
-
-
-def module_called() -> nn.Module | None:
-    """For an interceptor. A module cloned by copying its `__dict__` has the original's."""
-    caller = sys._getframe(2)
-    return caller.f_locals["self"] if caller.f_code is _CALL else None
 
 
 def has_node_hooks(module: nn.Module) -> bool:

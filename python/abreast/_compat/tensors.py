@@ -23,7 +23,13 @@ sparse_indices, sparse_values = Tensor._indices, Tensor._values
 version: Callable[[Tensor], int] = attrgetter("_version")
 """How often its memory has been changed in place. An inference tensor has no such count."""
 
-_DATA: Any = torch._C.TensorBase.__dict__["data"]
+_MEMBERS: Any = vars(torch._C.TensorBase)
+FIELDS = {
+    "version": _MEMBERS["_version"],
+    **{name: _MEMBERS[name] for name in "requires_grad layout shape dtype is_cpu stride".split()},
+}
+
+_DATA = _MEMBERS["data"]
 set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
 
 

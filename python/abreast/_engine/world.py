@@ -84,6 +84,8 @@ class World:
     """Whether the forward of a custom `autograd.Function` is running."""
     marks: Any = None
     """The whole tensors that the running layer is to work on by rows."""
+    survey: Any = None
+    """Notes what each module does, in a few calls."""
     chunk: int = 0
     """Which chunk of this worker's share is being computed."""
     is_recomputing: bool = False
@@ -101,7 +103,8 @@ class World:
     def _change(self, changes: dict[str, Any]) -> None:
         for name, value in changes.items():
             setattr(self, name, value)
-        self.dispatcher.set_context(self.chunk << 1 | self.is_inside)
+        is_steady = self.is_inside and not (self.stays_whole or self.marks or self.survey)
+        self.dispatcher.set_context(self.chunk << 1 | self.is_inside, is_steady)
 
     def divide(self, rows: int, max_rows: int | None = None) -> tuple[int, ...]:
         """How many rows each worker takes or, with `max_rows`, each chunk of each worker."""

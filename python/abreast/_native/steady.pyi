@@ -1,7 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, final, type_check_only
 
-from typing_extensions import Self
+from typing_extensions import Self, disjoint_base
 
 @final
 class Cell:
@@ -59,7 +59,33 @@ class _Front(Protocol):
     guard_memory: Callable[[Any], None]
     is_grad_enabled: Callable[[], bool]
     is_transforming: Callable[[], bool]
-    version: Callable[[Any], int]
+    has_modes: Callable[[], bool]
+    """Whether a `TorchFunctionMode` would see a call."""
+    bind: Callable[[Any, Any], Any]
+    # The descriptors of a share's slots, and of a tensor's properties.
+    cell: object
+    spec: object
+    rows: object
+    plain: object
+    version: object
+    requires_grad: object
+    layout: object
+    shape: object
+    dtype: object
+    is_cpu: object
+    stride: Callable[[Any], tuple[int, ...]]
+    compiler: Callable[[], object]
+    """Gives None unless dynamo is at work."""
+    current_frame: Callable[[], object]
+    module_call: object
+    """The code of `Module.__call__`."""
+    # The names of a module's attributes.
+    call_plainly: str
+    parameters: str
+    backward_hooks: str
+    overrides: Sequence[str]
+    """Those that are absent or empty unless something hooks into the module."""
+    global_hooks: Sequence[Mapping[int, object]]
     alone: list[None]
     """Not empty while this worker runs without the others."""
     table_for: Callable[[Any], Table]
@@ -96,5 +122,44 @@ class Dispatcher:
     def is_here(self) -> bool: ...
     def observe(self, observer: Callable[..., None] | None) -> None: ...
     def account(self) -> float: ...
-    def set_context(self, context: int) -> None: ...
+    def set_context(self, context: int, is_steady: bool) -> None: ...
     def restart(self, cells_made: int) -> None: ...
+
+@final
+class Method:
+    def __new__(cls, dispatcher: Dispatcher, name: str, stock: object, func: object) -> Self:
+        """For `Tensor`'s method `name`, while it is `stock`, which hands `func` to a share."""
+    def __get__(self, share: object, kind: type | None = None, /) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@type_check_only
+class _Shortcut(Protocol):
+    @property
+    def kind(self) -> type: ...
+    @property
+    def func(self) -> Callable[..., Any]: ...
+    @property
+    def arguments(self) -> Sequence[str]:
+        """The layer's attributes that follow the input."""
+    @property
+    def settings(self) -> Sequence[tuple[str, object]]:
+        """The values that other attributes must have."""
+    @property
+    def stock(self) -> Sequence[tuple[Mapping[str, object], str, object]]:
+        """Namespaces, each with a name and what that must still stand for."""
+
+@disjoint_base
+class Gate:
+    """Calls a module plainly, or by its shortcut, if its first `inputs` arguments are cut already.
+
+    With None for `inputs` it never does. Other calls go to its subclass's `enter` or
+    `enter_compiled`, with (module, args, kwargs), and errors to its `failed`.
+    """
+
+    def __new__(
+        cls, dispatcher: Dispatcher, module: object, inputs: int | None, shortcut: _Shortcut | None
+    ) -> Self: ...
+    @property
+    def module(self) -> Callable[[], Any]:
+        """Weak, since the module holds its gate and its memory must not wait for the GC."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -4,12 +4,13 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
+use smallvec::SmallVec;
 
 use super::{Object, locked};
 
 /// Objects that it doesn't keep alive.
 #[derive(Default)]
-pub struct WeakList(Mutex<Vec<Py<PyWeakrefReference>>>);
+pub struct WeakList(Mutex<SmallVec<[Py<PyWeakrefReference>; 2]>>);
 
 impl WeakList {
     /// Short lists are not worth sweeping.

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyComplex, PyDict, PyFloat, PyInt, PyList, PySlice, PyString, PyTuple, PyType,
 };
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::{Front, Named, Object, locked};
@@ -67,19 +68,21 @@ impl Table {
 
 impl Table {
     pub fn find<'py>(&self, py: Python<'py>, key: &Key<'py>) -> Option<Object<'py>> {
-        locked(&self.plans).get(&key.words).map(|(way, _)| way.bind(py).clone())
+        locked(&self.plans).get(&*key.words).map(|(way, _)| way.bind(py).clone())
     }
 
     pub fn keep(&self, key: Key<'_>, way: &Object<'_>) {
         let kept = (way.clone().unbind(), key.objects.into_iter().map(Bound::unbind).collect());
-        let _earlier = locked(&self.plans).insert(key.words, kept);
+        let _earlier = locked(&self.plans).insert(key.words.into_vec(), kept);
     }
 }
 
 /// Each value begins with the address of its type, which settles how many words follow.
 pub struct Key<'py> {
-    words: Vec<u64>,
-    objects: Vec<Object<'py>>,
+    words: SmallVec<[u64; 32]>,
+    objects: SmallVec<[Object<'py>; 4]>,
+    /// Whether a share has a type of the script's, which has its own `__torch_function__`.
+    pub has_own_types: bool,
 }
 
 impl<'py> Key<'py> {
@@ -91,7 +94,7 @@ impl<'py> Key<'py> {
         args: &Bound<'py, PyTuple>,
         kwargs: Named<'_, 'py>,
     ) -> Option<Self> {
-        let mut key = Self { words: Vec::with_capacity(48), objects: Vec::with_capacity(8) };
+        let mut key = Self { words: SmallVec::new(), objects: SmallVec::new(), has_own_types: false };
         key.words.extend([circumstances, args.len() as u64]);
         for value in args.iter_borrowed() {
             key.add(front, table.ignores_numbers, &value)?;
@@ -105,20 +108,20 @@ impl<'py> Key<'py> {
 
     fn add(&mut self, front: &Front, ignores_numbers: bool, value: &Object<'py>) -> Option<()> {
         let py = value.py();
-        let get = |name| value.getattr(name).ok();
         self.words.push(value.get_type_ptr() as u64);
         match Kind::of(front, value) {
             Kind::Share => {
-                self.words.push(get(intern!(py, "_plain"))?.is_none().into());
-                self.add_identity(get(intern!(py, "_spec"))?);
+                self.has_own_types |= !value.get_type().is(&front.share);
+                self.words.push(front.plain.of(value).ok()?.is_none().into());
+                self.add_identity(front.spec.of(value).ok()?);
             }
             Kind::Plain => {
-                get(intern!(py, "layout"))?.is(&front.strided).then_some(())?;
-                self.add_sizes(&get(intern!(py, "shape"))?)?;
-                self.add_sizes(&value.call_method0(intern!(py, "stride")).ok()?)?;
+                front.layout.of(value).ok()?.is(&front.strided).then_some(())?;
+                self.add_sizes(&front.shape.of(value).ok()?)?;
+                self.add_sizes(&front.stride.bind(py).call1((value,)).ok()?)?;
                 // Both are constants.
-                self.words.push(get(intern!(py, "dtype"))?.as_ptr() as u64);
-                self.words.push(get(intern!(py, "is_cpu"))?.as_ptr() as u64);
+                self.words.push(front.dtype.of(value).ok()?.as_ptr() as u64);
+                self.words.push(front.is_cpu.of(value).ok()?.as_ptr() as u64);
             }
             Kind::Sequence => {
                 self.words.push(value.len().ok()? as u64);

@@ -7,22 +7,26 @@
 //! Locks are taken under the GIL and never held while Python code runs, so nobody waits for one.
 
 mod cell;
+mod field;
+mod gate;
 mod key;
+mod method;
 mod plan;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
 
 use self::cell::{Cell, WeakList};
+use self::field::Field;
+use self::gate::Gate;
 use self::key::{Key, Table};
+use self::method::Method;
 use self::plan::Plan;
 use crate::record::recorder;
 
@@ -31,6 +35,13 @@ type Named<'a, 'py> = Option<&'a Bound<'py, PyDict>>;
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A number that no other thread has had, and never 0.
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static OWN: u64 = NEXT.fetch_add(1, Relaxed));
+    OWN.with(|own| *own)
 }
 
 /// What the dispatcher needs of torch and of the engine. The stub says what each is.
@@ -47,7 +58,27 @@ pub struct Front {
     guard_memory: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_transforming: Py<PyAny>,
-    version: Py<PyAny>,
+    has_modes: Py<PyAny>,
+    bind: Py<PyAny>,
+    cell: Field,
+    spec: Field,
+    rows: Field,
+    plain: Field,
+    version: Field,
+    requires_grad: Field,
+    layout: Field,
+    shape: Field,
+    dtype: Field,
+    is_cpu: Field,
+    stride: Py<PyAny>,
+    compiler: Py<PyAny>,
+    current_frame: Py<PyAny>,
+    module_call: Py<PyAny>,
+    call_plainly: Py<PyString>,
+    parameters: Py<PyString>,
+    backward_hooks: Py<PyString>,
+    overrides: Vec<Py<PyString>>,
+    global_hooks: Vec<Py<PyAny>>,
     alone: Py<PyList>,
     table_for: Py<PyAny>,
     plan: Py<PyAny>,
@@ -63,7 +94,8 @@ pub struct Dispatcher {
     #[pyo3(get)]
     stand_ins: Py<PyDict>,
     cells: WeakList,
-    thread: Mutex<Option<ThreadId>>,
+    thread: AtomicU64,
+    is_steady: AtomicBool,
     observer: Mutex<Option<Py<PyAny>>>,
     context: AtomicU64,
     trail: AtomicU32,
@@ -84,7 +116,8 @@ impl Dispatcher {
             tables: PyDict::new(py).unbind(),
             stand_ins: PyDict::new(py).unbind(),
             cells: WeakList::default(),
-            thread: Mutex::new(Some(thread::current().id())),
+            thread: AtomicU64::new(this_thread()),
+            is_steady: AtomicBool::default(),
             observer: Mutex::default(),
             context: AtomicU64::default(),
             trail: AtomicU32::default(),
@@ -120,11 +153,7 @@ impl Dispatcher {
                 }
             }
         };
-        if let Ok(plan) = way.cast_exact::<Plan>() {
-            return plan.get().run(self, began, func, args, kwargs);
-        }
-        self.spend(began);
-        way.call1((func, args, kwargs.cloned().unwrap_or_else(|| PyDict::new(py))))
+        self.follow(&way, began, func, args, kwargs)
     }
 
     fn run<'py>(
@@ -150,14 +179,14 @@ impl Dispatcher {
     /// The tensor by which a whole one takes part in a call on rows.
     fn used<'py>(&self, tensor: &Object<'py>) -> PyResult<Object<'py>> {
         let (py, front) = (tensor.py(), self.front()?);
-        if !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+        if !front.requires_grad.of(tensor)?.is_truthy()?
             || !front.is_grad_enabled.bind(py).call0()?.is_truthy()?
         {
             return Ok(tensor.clone());
         }
         if let Some(known) = self.stand_ins.bind(py).get_item(tensor.as_ptr() as usize)? {
             let known = known.cast_into::<PyTuple>()?;
-            if front.version.bind(py).call1((tensor,))?.eq(known.get_borrowed_item(1)?)? {
+            if front.version.of(tensor)?.eq(known.get_borrowed_item(1)?)? {
                 return known.get_item(2);
             }
         }
@@ -204,11 +233,11 @@ impl Dispatcher {
 
     /// Makes the calling thread, or none, the one whose calls are split.
     fn belong_here(&self, belongs: bool) {
-        *locked(&self.thread) = belongs.then(|| thread::current().id());
+        self.thread.store(if belongs { this_thread() } else { 0 }, Relaxed);
     }
 
     fn is_here(&self) -> bool {
-        *locked(&self.thread) == Some(thread::current().id())
+        self.thread.load(Relaxed) == this_thread()
     }
 
     fn observe(&self, observer: Option<Py<PyAny>>) {
@@ -222,8 +251,9 @@ impl Dispatcher {
         time.as_secs_f64()
     }
 
-    fn set_context(&self, context: u64) {
+    fn set_context(&self, context: u64, is_steady: bool) {
         self.context.store(context, Relaxed);
+        self.is_steady.store(is_steady, Relaxed);
     }
 
     #[getter]
@@ -246,6 +276,51 @@ impl Dispatcher {
 impl Dispatcher {
     fn front(&self) -> PyResult<&Front> {
         self.front.get().ok_or_else(|| PyRuntimeError::new_err("it is not connected yet"))
+    }
+
+    /// Makes a call that torch has not seen, if torch would only hand it to [`Self::call`].
+    /// Unless it `may_plan`, it makes only one of a kind that torch has handed over before.
+    fn call_directly<'py>(
+        &self,
+        func: &Object<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Named<'_, 'py>,
+        may_plan: bool,
+    ) -> PyResult<Option<Object<'py>>> {
+        let (py, front, began) = (func.py(), self.front()?, Instant::now());
+        if front.has_modes.bind(py).call0()?.is_truthy()? {
+            return Ok(None);
+        }
+        let (kwargs, table) = (kwargs.filter(|kwargs| !kwargs.is_empty()), self.table(func)?);
+        let key = Key::of(front, self.circumstances(py)?, table.get(), args, kwargs);
+        let Some(key) = key.filter(|key| !key.has_own_types) else { return Ok(None) };
+        let way = match table.get().find(py, &key) {
+            Some(way) => way,
+            None if may_plan => self.plan(table.get(), Some(key), func, args, kwargs)?,
+            None => return Ok(None),
+        };
+        self.follow(&way, began, func, args, kwargs).map(Some)
+    }
+
+    fn follow<'py>(
+        &self,
+        way: &Object<'py>,
+        began: Instant,
+        func: &Object<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Named<'_, 'py>,
+    ) -> PyResult<Object<'py>> {
+        if let Ok(plan) = way.cast_exact::<Plan>() {
+            return plan.get().run(self, began, func, args, kwargs);
+        }
+        self.spend(began);
+        way.call1((func, args, kwargs.cloned().unwrap_or_else(|| PyDict::new(func.py()))))
+    }
+
+    /// Whether a model's own code is running here, and no module has anything to be told.
+    fn is_steady(&self, py: Python<'_>) -> bool {
+        let is_in_company = self.front.get().is_some_and(|front| front.alone.bind(py).is_empty());
+        self.is_steady.load(Relaxed) && self.is_here() && is_in_company
     }
 
     /// All besides its arguments that a call's plan depends on.
@@ -287,10 +362,10 @@ impl Dispatcher {
         let (py, front) = (rows.py(), self.front()?);
         let share = front.make_wrapper.bind(py).call1(arguments)?;
         front.guard_memory.bind(py).call1((&share,))?;
-        share.setattr(intern!(py, "_cell"), cell)?;
-        share.setattr(intern!(py, "_spec"), spec)?;
-        share.setattr(intern!(py, "_rows"), rows)?;
-        share.setattr(intern!(py, "_plain"), py.None())?;
+        front.cell.set(&share, cell)?;
+        front.spec.set(&share, spec)?;
+        front.rows.set(&share, rows)?;
+        front.plain.set(&share, py.None().bind(py))?;
         cell.borrow().shares.add(&share)?;
         Ok(share)
     }
@@ -303,6 +378,8 @@ impl Dispatcher {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Cell>()?;
     module.add_class::<Dispatcher>()?;
+    module.add_class::<Gate>()?;
+    module.add_class::<Method>()?;
     module.add_class::<Plan>()?;
     module.add_class::<Table>()
 }

@@ -7,11 +7,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
+use smallvec::{SmallVec, smallvec};
 
 use super::cell::Cell;
 use super::key::Kind;
-use super::{Dispatcher, Named, Object, locked};
+use super::{Dispatcher, Front, Named, Object, locked};
 use crate::steps::runs_split;
+
+type Few<'py> = SmallVec<[Object<'py>; 6]>;
 
 /// What the script gets for one of a call's results.
 enum Output {
@@ -68,15 +71,15 @@ impl Plan {
 struct Operands<'a, 'py> {
     plan: &'a Plan,
     dispatcher: &'a Dispatcher,
-    given: Vec<Object<'py>>,
-    local: Vec<Object<'py>>,
+    given: Few<'py>,
+    local: Few<'py>,
     origin: Option<Py<PyAny>>,
 }
 
 impl<'py> Operands<'_, 'py> {
     fn unwrap(&mut self, value: Object<'py>) -> PyResult<Object<'py>> {
-        let py = value.py();
-        let is_share = match Kind::of(self.dispatcher.front()?, &value) {
+        let (py, front) = (value.py(), self.dispatcher.front()?);
+        let is_share = match Kind::of(front, &value) {
             Kind::Share => true,
             Kind::Plain => false,
             Kind::Other => return Ok(value),
@@ -91,7 +94,7 @@ impl<'py> Operands<'_, 'py> {
             }
         };
         if is_share && self.plan.digest != 0 {
-            let cell = value.getattr(intern!(py, "_cell"))?.cast_into::<Cell>()?;
+            let cell = front.cell.of(&value)?.cast_into::<Cell>()?;
             let mut cell = cell.borrow_mut();
             cell.was_read = true;
             if self.origin.is_none() && !cell.origin.is_none(py) {
@@ -100,7 +103,7 @@ impl<'py> Operands<'_, 'py> {
         }
         let local = match self.plan.prepare.get(self.given.len()) {
             Some(Some(prepare)) => self.prepared(prepare, &value)?,
-            _ if is_share => value.getattr(intern!(py, "_rows"))?,
+            _ if is_share => front.rows.of(&value)?,
             _ => self.dispatcher.used(&value)?,
         };
         self.given.push(value);
@@ -108,7 +111,7 @@ impl<'py> Operands<'_, 'py> {
         Ok(local)
     }
 
-    fn unwrap_all(&mut self, values: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+    fn unwrap_all(&mut self, values: &Object<'py>) -> PyResult<Few<'py>> {
         values.try_iter()?.map(|value| self.unwrap(value?)).collect()
     }
 
@@ -138,7 +141,7 @@ impl Plan {
             dispatcher.mark(self.digest);
             runs_split();
         }
-        let (given, local) = (Vec::with_capacity(4), Vec::with_capacity(4));
+        let (given, local) = (Few::new(), Few::new());
         let mut operands = Operands { plan: self, dispatcher, given, local, origin: None };
         let mut local_kwargs = None;
         let local_args = match &self.settings {
@@ -148,7 +151,7 @@ impl Plan {
             }
             None => {
                 let all = args.iter().map(|value| operands.unwrap(value));
-                let all = all.collect::<PyResult<Vec<_>>>()?;
+                let all = all.collect::<PyResult<Few>>()?;
                 for (name, value) in kwargs.into_iter().flat_map(Bound::<PyDict>::iter) {
                     let named = local_kwargs.get_or_insert_with(|| PyDict::new(py));
                     named.set_item(name, operands.unwrap(value)?)?;
@@ -183,18 +186,18 @@ impl Plan {
     ) -> PyResult<Object<'py>> {
         let py = result.py();
         let is_many = result.is_instance_of::<PyTuple>() || result.is_instance_of::<PyList>();
-        let mut results = match is_many {
-            true => result.try_iter()?.collect::<PyResult<Vec<_>>>()?,
-            false => vec![result.clone()],
+        let mut results: Few = match is_many {
+            true => result.try_iter()?.collect::<PyResult<_>>()?,
+            false => smallvec![result.clone()],
         };
         let known = locked(&self.outputs).clone();
         let outputs = match known {
-            Some(outputs) if fit(&outputs, &results)? => outputs,
+            Some(outputs) if fit(operands.dispatcher.front()?, &outputs, &results)? => outputs,
             _ => {
-                let arguments = (results, &operands.given, &operands.local);
-                let described;
-                (results, described) =
+                let arguments = (&*results, &*operands.given, &*operands.local);
+                let (fitted, described): (Vec<_>, _) =
                     self.step.bind(py).call_method1(intern!(py, "fit"), arguments)?.extract()?;
+                results = fitted.into();
                 let outputs = describe(operands.dispatcher, described, &results)?;
                 let _earlier = locked(&self.outputs).replace(outputs.clone());
                 outputs
@@ -209,12 +212,11 @@ impl Plan {
 }
 
 /// A kernel's choice of dtype and memory format can depend on more than its arguments.
-fn fit(outputs: &[Output], results: &[Object<'_>]) -> PyResult<bool> {
+fn fit(front: &Front, outputs: &[Output], results: &[Object<'_>]) -> PyResult<bool> {
     for (output, rows) in outputs.iter().zip(results) {
         let py = rows.py();
         if let Output::Fresh(_, stride, dtype) = output
-            && !(rows.getattr(intern!(py, "dtype"))?.is(dtype)
-                && rows.call_method0(intern!(py, "stride"))?.eq(stride)?)
+            && !(front.dtype.of(rows)?.is(dtype) && front.stride.bind(py).call1((rows,))?.eq(stride)?)
         {
             return Ok(false);
         }
@@ -255,7 +257,7 @@ impl Output {
             Self::Kept => return Ok(rows),
             Self::Operand(position) => return Ok(operands.given[*position].clone()),
             Self::View(position, wrapper) => {
-                (operands.given[*position].getattr(intern!(py, "_cell"))?.cast_into()?, wrapper)
+                (dispatcher.front()?.cell.of(&operands.given[*position])?.cast_into()?, wrapper)
             }
             Self::Fresh(wrapper, ..) => {
                 let origin = operands.origin.as_ref().map_or_else(|| py.None(), |o| o.clone_ref(py));

@@ -74,7 +74,6 @@ class Survey:
         return [own, *(row for tree in below for row in tree)]
 
 
-current: Survey | None = None
 _calls: Counter[tuple[str, bool]] = Counter()
 _reasons: set[str] = set()
 _due: set[str] = set()
@@ -85,22 +84,22 @@ _surveys = 0
 
 def watch(name: str, forward: Forward, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     """Calls `forward` for the outermost module of a call."""
-    global current, _model, _surveys
+    global _model, _surveys
     if not _record.is_on():
         return forward(module, args, kwargs)
     trains, trail = torch.is_grad_enabled(), dispatcher.trail
     _model = name if trains else f"{name}, without gradients"
     _calls[name, trains] += 1
     is_due = _calls[name, trains] in _SURVEYED_CALLS or _model in _due
-    survey = current = Survey() if is_due and world.rank == 0 and _surveys < _MOST_SURVEYS else None
+    survey = Survey() if is_due and world.rank == 0 and _surveys < _MOST_SURVEYS else None
     with _record.Spending(_record.Phase.MODEL) as spending:
         try:
             if survey:
-                result = survey.visit(forward, module, args, kwargs)
+                with world.within(survey=survey):
+                    result = survey.visit(forward, module, args, kwargs)
             else:
                 result = forward(module, args, kwargs)
         finally:
-            current = None
             meter.account_for_dispatch()
             _record.end_call(is_whole=dispatcher.trail == trail)
         if dispatcher.trail == trail:
@@ -132,7 +131,7 @@ def runs_whole(why: str) -> None:
         _record.runs_whole()
     if world.call is None:
         return
-    if current and current.running:
+    if (current := world.survey) and current.running:
         current.running[-1].why = current.running[-1].why or why
     elif why not in _reasons:
         _due.add(_model)

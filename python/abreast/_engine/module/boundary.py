@@ -1,23 +1,24 @@
 """Intercepts the calls of every module in a parallel model."""
 
 import re
-from typing import Any
-from weakref import ref
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from abreast._compat.dispatch import is_tracing
-from abreast._compat.modules import call_plainly, compiler, has_node_hooks, module_called
+from abreast._compat.modules import call_plainly, has_node_hooks
 from abreast._engine.explain import survey
 from abreast._engine.module import call, planning, sites
 from abreast._engine.module.marks import Marks, unmarked
+from abreast._engine.module.shortcuts import shortcut_of
 from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.share import Share, typed_like
 from abreast._engine.tensor.trees import replace_tensors
 from abreast._engine.world import OTHER_THREAD, TRANSFORMED, dispatcher, kept_apart_by, world
 from abreast._errors import AbreastError
+from abreast._native.steady import Gate
 from abreast._place import is_alone, workers
 from abreast._report import note, script_line
 
@@ -28,25 +29,30 @@ _RUNS_WHOLE = {
 }
 
 
-class Boundary:
-    def __init__(self, model: call.Model, path: str, module: nn.Module) -> None:
-        self.model = model
-        self.path = path
-        """The module's name in the model; empty for the model itself."""
-        self.name = f"`{path}` ({type(module).__name__})" if path else type(module).__name__
-        # Weak, since the module holds the boundary and its memory must not wait for the GC.
-        self.module: ref[Any] = ref(module)
-        self.entry = sites.entry_of(self.name, module)
-        self.stays_whole = path in model.whole
+class Boundary(Gate):
+    """The calls that have something to decide come here. Rust makes the others."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if compiler() is None:
-            module = module_called()
-            return self._enter(self.module() if module is None else module, args, kwargs)
-        module = self.module()
+    model: call.Model
+    path: str
+    """The module's name in the model; empty for the model itself."""
+    name: str
+    entry: sites.Entry | None
+    stays_whole: bool
+
+    def __new__(cls, model: call.Model, path: str, module: nn.Module) -> "Boundary":
+        name = f"`{path}` ({type(module).__name__})" if path else type(module).__name__
+        entry, stays_whole = sites.entry_of(name, module), path in model.whole
+        may_be_whole = stays_whole or isinstance(module, nn.TransformerEncoder)
+        inputs = None if may_be_whole else entry.count if entry else 0
+        self = super().__new__(cls, dispatcher, module, inputs, shortcut_of(module))
+        self.model, self.path, self.name = model, path, name
+        self.entry, self.stays_whole = entry, stays_whole
+        return self
+
+    def enter_compiled(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         # Dynamo is at work, and each of its graphs is a boundary. It leaves recurrent layers out.
         if isinstance(module, nn.RNNBase):
-            return torch.compiler.disable(self._enter)(module, args, kwargs)
+            return torch.compiler.disable(self.enter)(module, args, kwargs)
         if self.stays_whole:
             return _run_whole(module, args, kwargs)
         return call_plainly(module)(*args, **kwargs)
@@ -55,10 +61,10 @@ class Boundary:
         """Becomes None where a class copies or pickles it after all."""
         return type(None), ()
 
-    def _enter(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+    def enter(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         if is_inside():
-            if survey.current:
-                return survey.current.visit(self._inside, module, args, kwargs)
+            if world.survey:
+                return world.survey.visit(self._inside, module, args, kwargs)
             return self._inside(module, args, kwargs)
         if not can_split(self.model):
             return call_plainly(module)(*args, **kwargs)
@@ -82,13 +88,19 @@ class Boundary:
             with unmarked():
                 return forward(*args, **kwargs)
         except RuntimeError as error:
-            if isinstance(error, AbreastError) or not _NO_MEMORY.search(str(error)):
-                raise
+            self.failed(error)
+
+    def failed(self, error: BaseException) -> NoReturn:
+        try:
+            if type(error) is not RuntimeError or not _NO_MEMORY.search(str(error)):
+                raise error
             raise AbreastError(
                 f"{self.name} gave a share of the batch to native code that reads memory directly"
                 f"\n  cause: such code, unlike an operation registered with torch, can't be "
                 f"followed\nhint: run the module whole: `parallel(model, whole=[{self.path!r}])`"
             ) from error
+        finally:
+            del error  # A cycle through its traceback would hold the activations.
 
     def _why_whole(self, module: Any, args: Args, kwargs: Kwargs) -> str | None:
         if self.stays_whole:

@@ -34,6 +34,9 @@ class Cut(NamedTuple):
 class Entry:
     """The input of one layer."""
 
+    count = 1
+    """How many of its first arguments are inputs."""
+
     def __init__(
         self, name: str, dims: Callable[[int], Sequence[int]], *, is_light: bool = False
     ) -> None:
@@ -82,6 +85,8 @@ class Entry:
 
 class AttentionEntry(Entry):
     """Query, key and value, whose batch axis the module states."""
+
+    count = 3
 
     def inputs(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         given = [*args[:3], *(kwargs.get(name) for name in ("query", "key", "value"))]

@@ -1,7 +1,8 @@
 """Decides how each torch function that meets a share is run. Rust remembers the decisions."""
 
+import sys
 from functools import partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from abreast._compat import dispatch as private
 from abreast._compat import tensors as private_tensors
+from abreast._compat.modules import FOR_THE_GATE
 from abreast._engine.grads import deferred, stand_ins
 from abreast._engine.ops import opening, primitives, surface
 from abreast._engine.ops.judging import judge
@@ -21,7 +23,7 @@ from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.share import Share, hold, is_cut, is_ordinary, type_for, untyped
 from abreast._engine.tensor.trees import substitute, tensors_among
 from abreast._engine.world import dispatcher, kept_apart_by
-from abreast._native.steady import Table
+from abreast._native.steady import Method, Table
 from abreast._place import alone_now
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -29,6 +31,15 @@ _ARITHMETIC = "add sub mul div truediv floordiv mod pow eq ne lt le gt ge and or
 # Besides pointwise operations, those whose plan is the same for any number that they are given.
 _ANY_NUMBER = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")}
 _ANY_NUMBER |= {"masked_fill", "masked_fill_", "where", "fill_", "full_like"}
+
+_OFTEN_CALLED = """view reshape transpose permute contiguous expand unsqueeze squeeze flatten chunk
+    unbind to float type_as add add_ mul mul_ div pow mean sum softmax masked_fill __getitem__"""
+_METHODS = {name: name for name in _OFTEN_CALLED.split()} | {
+    **{f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")},
+    **{f"__{name}__": name for name in ("sub", "neg", "matmul")},
+    **{"__iadd__": "add_", "__imul__": "mul_", "__truediv__": "div"},
+}
+"""Those that a share has itself, for speed, each with the one that torch says it is."""
 
 
 def _is_torchs(func: Any) -> bool:
@@ -131,10 +142,17 @@ def connect() -> None:
         guard_memory=private_tensors.guard_memory,
         is_grad_enabled=torch.is_grad_enabled,
         is_transforming=private.is_transforming,
-        version=private_tensors.version,
+        has_modes=private.has_modes,
+        bind=MethodType,
+        **{name: vars(Share)[f"_{name}"] for name in ("cell", "spec", "rows", "plain")},
+        **private_tensors.FIELDS,
+        **FOR_THE_GATE,
         alone=alone_now,
         table_for=table_for,
         plan=plan,
         stand_in=stand_ins.stand_in,
     )
     dispatcher.connect(front)
+    for name, func in _METHODS.items():
+        name = sys.intern(name)
+        setattr(Share, name, Method(dispatcher, name, getattr(Tensor, name), getattr(Tensor, func)))

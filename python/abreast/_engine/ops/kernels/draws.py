@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import world
 from abreast._report import note
 
+_WORTH_TIMING = 1 << 14
 _WORTH_TELLING = 0.05
 _SECONDS_BEFORE_TELLING = 3.0
 _FLASH, _EFFICIENT = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.EFFICIENT_ATTENTION)
@@ -70,12 +72,17 @@ class WholeDraw:
         self.order = order_of(size, stride)
         self.others = 1 - cut.local_size / cut.whole_size
         self.copy_stride = strides_in_order(size, self.order)
+        self.is_timed = math.prod(size) >= _WORTH_TIMING
+        self.take = cut.rows_of
+        if cut.blocks == 1:
+            self.take = methodcaller("narrow", cut.dim, cut.first_row, cut.local_size)
 
     def rows(self, like: Tensor, stride: Sequence[int], draw: Callable[[Tensor], Tensor]) -> Tensor:
-        start = time.perf_counter()
+        start = self.is_timed and time.perf_counter()
         drawn = draw(like.new_empty_strided(self.size, stride))
-        _cost.add(start, self.others)
-        return self.cut.rows_of(drawn)
+        if start:
+            _cost.add(start, self.others)
+        return self.take(drawn)
 
     def dropout(self, rows: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
         """As `torch.dropout`, which has a fused kernel for accelerators alone."""
@@ -93,7 +100,7 @@ class WholeDraw:
         return rows.mul_(self._noise(rows, p))
 
     def _noise(self, rows: Tensor, p: float) -> Tensor:
-        return self.rows(rows, self.copy_stride, lambda blank: blank.bernoulli_(1 - p)) / (1 - p)
+        return self.rows(rows, self.copy_stride, methodcaller("bernoulli_", 1 - p)) / (1 - p)
 
     def native_dropout(self, rows: Tensor, p: float, *_: Any) -> tuple[Tensor, Tensor]:
         kept = self.rows(rows, self.stride, lambda blank: torch.native_dropout(blank, p, True)[1])
