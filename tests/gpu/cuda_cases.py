@@ -1,7 +1,9 @@
 """What only a GPU can show. A case is as `sameness.py` describes it."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def train(wrap, model, make_input, steps=4):
@@ -14,7 +16,19 @@ def train(wrap, model, make_input, steps=4):
         loss.backward()
         optimizer.step()
         losses.append(loss.detach())
-    return {"losses": torch.stack(losses), **model.state_dict()}
+    return {"losses": torch.stack(losses), "next draws": draws(), **model.state_dict()}
+
+
+def draws():
+    return torch.rand(4, device="cuda")
+
+
+def within(tolerance):
+    def mark(case):
+        case.tolerance = tolerance
+        return case
+
+    return mark
 
 
 def convnet():
@@ -39,12 +53,10 @@ def case_fewer_rows_than_workers(wrap):
     return train(wrap, convnet().double(), lambda: images(2))
 
 
+@within(1e-2)
 def case_autocast(wrap):
     with torch.autocast("cuda", torch.float16, cache_enabled=False):
         return train(wrap, convnet(), lambda: images(dtype=torch.float32))
-
-
-case_autocast.tolerance = 1e-2
 
 
 def case_a_side_stream(wrap):
@@ -57,3 +69,112 @@ def case_a_side_stream(wrap):
 def case_buckets_that_start_during_backward(wrap):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).double()
     return train(wrap, model, lambda: torch.randn(6, 2048, dtype=torch.float64, device="cuda"))
+
+
+class Attention(nn.Module):
+    def __init__(self, p, is_masked):
+        super().__init__()
+        self.project, self.p, self.is_masked = nn.Linear(64, 3 * 64), p, is_masked
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(2, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+        mask = (x[:, None, None, :, 0] > -1) if self.is_masked else None
+        return F.scaled_dot_product_attention(*heads, mask, self.p)
+
+
+def attend(wrap, backend, dtype, p, is_masked=False):
+    model, found = wrap.model(Attention(p, is_masked).to("cuda", dtype)), {}
+    for rows, length in [(1, 13), (2, 13), (3, 13), (4, 16), (9, 16), (6, 200)]:
+        model.zero_grad()
+        with sdpa_kernel(backend):
+            out = model(torch.randn(rows, length, 64, dtype=dtype, device="cuda"))
+        (out.float() * torch.randn(out.shape, device="cuda")).sum().backward()
+        results = {"out": out, "grad": model.project.weight.grad, "next draws": draws()}
+        found |= {f"{name} of {rows} by {length}": value for name, value in results.items()}
+    return found
+
+
+@within(2e-2)
+def case_flash_attention_with_dropout(wrap):
+    return attend(wrap, SDPBackend.FLASH_ATTENTION, torch.bfloat16, 0.3)
+
+
+@within(1e-5)
+def case_efficient_attention_with_dropout(wrap):
+    return attend(wrap, SDPBackend.EFFICIENT_ATTENTION, torch.float32, 0.3, is_masked=True)
+
+
+@within(2e-2)
+def case_efficient_attention_in_half_precision(wrap):
+    return attend(wrap, SDPBackend.EFFICIENT_ATTENTION, torch.bfloat16, 0, is_masked=True)
+
+
+@within(2e-2)
+def case_cudnn_attention(wrap):
+    return attend(wrap, SDPBackend.CUDNN_ATTENTION, torch.bfloat16, 0, is_masked=True)
+
+
+def case_the_draws_after_cudnn_attention_with_dropout(wrap):
+    found = attend(wrap, SDPBackend.CUDNN_ATTENTION, torch.bfloat16, 0.3)
+    return {name: value for name, value in found.items() if "draws" in name}
+
+
+def case_attention_step_by_step_with_dropout(wrap):
+    return attend(wrap, SDPBackend.MATH, torch.float64, 0.3, is_masked=True)
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.norm = nn.LSTM(8, 8, 2, bidirectional=True), nn.RMSNorm(16)
+
+    def forward(self, x):
+        scores = self.norm(self.rnn(x.transpose(0, 1))[0]).log_softmax(2)
+        labels = torch.randint(1, 16, (len(x), 3), device="cuda")
+        return F.ctc_loss(scores, labels, [9] * len(x), [3] * len(x))
+
+
+def case_cudnn_lstm_with_rms_norm_and_ctc(wrap):
+    return train(wrap, Speech().double(), lambda: images()[:, 0, :, :8])
+
+
+def case_a_copy_to_the_host_that_does_not_block(wrap):
+    model, kept = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()).double().cuda(), []
+    model[0].register_forward_hook(
+        lambda _, __, out: kept.append(out.detach().to("cpu", non_blocking=True))
+    )
+    wrap.model(model)(torch.randn(4096, 4096, dtype=torch.float64, device="cuda"))
+    torch.cuda.synchronize()
+    return {"kept": kept[0]}
+
+
+@within(1e-2)
+def case_a_gradient_scaler(wrap):
+    model, scaler = wrap.model(convnet().cuda()), torch.GradScaler(init_scale=2.0**22)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(10):
+        with torch.autocast("cuda", torch.float16):
+            loss = model(images(dtype=torch.float32)).float().square().mean()
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return {"scale": scaler.get_scale(), **model.state_dict()}
+
+
+class Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 16), nn.Tanh()).double()
+        self.tower = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)).double().cuda()
+
+    def forward(self, ids, x):
+        return self.tower(x) * self.table(ids).cuda()
+
+
+def case_a_branch_on_the_host_and_one_on_the_gpu(wrap):
+    model = wrap.model(Recommender())
+    for _ in range(20):
+        x = torch.randn(8, 16, dtype=torch.float64, device="cuda")
+        model(torch.randint(100, (8,)), x).square().mean().backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
