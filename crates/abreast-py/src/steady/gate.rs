@@ -45,7 +45,7 @@ impl Gate {
     fn __call__<'py>(
         this: &Bound<'py, Self>,
         args: &Bound<'py, PyTuple>,
-        kwargs: Named<'_, 'py>,
+        kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
         let (py, gate) = (this.py(), this.get());
         let front = gate.dispatcher.get().front()?;

@@ -1,9 +1,9 @@
 //! A share's methods, which reach a known plan without the detour through torch's argument parser.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
-use super::{Dispatcher, Named, Object};
+use super::{Dispatcher, Object};
 
 /// The stub describes its arguments.
 #[pyclass(frozen, module = "abreast._native.steady")]
@@ -42,7 +42,7 @@ impl Method {
     fn __call__<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
-        kwargs: Named<'_, 'py>,
+        kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
         let (py, dispatcher) = (args.py(), self.dispatcher.get());
         let method = dispatcher.front()?.tensor.bind(py).getattr(&self.name)?;
