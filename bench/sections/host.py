@@ -6,8 +6,18 @@ Each side's figure is its time over that of plain PyTorch on the same rows, in t
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from harness import WORKLOADS, Command, Figures, Options, Ratio, Table
-from harness import abreast_run, best_of, reported, torchrun
+from harness import (
+    WORKLOADS,
+    Command,
+    Figures,
+    Options,
+    Ratio,
+    Table,
+    abreast_run,
+    best_of,
+    reported,
+    torchrun,
+)
 
 TRANSFORMERS = ["vit", "gpt2", "bert", "llama"]
 STEPS_A_SECOND = 14

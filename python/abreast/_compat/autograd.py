@@ -30,7 +30,7 @@ class OwnFunction(Function):
     apply = _APPLY
 
     def __init_subclass__(cls) -> None:
-        cls.apply = _APPLY.__get__(None, cls)  # type: ignore[method-assign]
+        cls.apply = _APPLY.__get__(None, cls)
 
 
 def run_last(node: Any) -> None:
@@ -137,7 +137,7 @@ def derived(
         return tuple(unpack(value) for unpack, value in saved)
 
     kind._backward_cls.saved_tensors = property(saved_tensors)
-    return _APPLY.__get__(None, kind)  # type: ignore[no-any-return]
+    return _APPLY.__get__(None, kind)
 
 
 def forward_of(function: Any, ctx: Any, args: Sequence[Any]) -> Any:
@@ -189,7 +189,7 @@ def around_functions(
             _catch_forward(function, apply_late)
 
     patched.__name__ = "apply"
-    Function.apply = classmethod(patched)  # type: ignore[assignment]
+    Function.apply = classmethod(patched)
     BackwardCFunction.__init__ = __init__  # type: ignore[assignment]
 
 

@@ -35,7 +35,7 @@ FOR_THE_GATE = {
 
 
 def call_plainly(module: Any) -> Callable[..., Any]:
-    return module._call_impl  # type: ignore[no-any-return]
+    return module._call_impl
 
 
 def interceptor_of(module: nn.Module) -> Any:

@@ -26,7 +26,10 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 _MEMBERS: Any = vars(torch._C.TensorBase)
 FIELDS = {
     "version": _MEMBERS["_version"],
-    **{name: _MEMBERS[name] for name in "requires_grad layout shape dtype is_cpu stride".split()},
+    **{
+        name: _MEMBERS[name]
+        for name in ["requires_grad", "layout", "shape", "dtype", "is_cpu", "stride"]
+    },
 }
 
 _DATA = _MEMBERS["data"]

@@ -52,7 +52,7 @@ class Workload:
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         if self.side:
             return F.cross_entropy(model(batch["x"]).float(), batch["y"])
-        return model(**batch, labels=batch["input_ids"]).loss  # type: ignore[no-any-return]
+        return model(**batch, labels=batch["input_ids"]).loss
 
 
 class _Encoder(nn.Module):
@@ -100,7 +100,7 @@ def _vit(torchvision: Any, size: Size) -> nn.Module:
     sizes = *patches, size.depth, size.pick(2, 12), width, size.pick(32, 3072)
     model = torchvision.models.VisionTransformer(*sizes, num_classes=_CLASSES)
     model.heads.head.reset_parameters()  # Its zeros would leave every other gradient zero.
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def _widths(size: Size) -> dict[str, int]:
@@ -117,7 +117,7 @@ def _gpt2(transformers: Any, size: Size) -> nn.Module:
     config = transformers.GPT2Config(**_widths(size), **ends, attn_pdrop=size.attention_dropout)
     model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # It would warn that it takes this one.
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def _bert(transformers: Any, size: Size) -> nn.Module:
@@ -126,7 +126,7 @@ def _bert(transformers: Any, size: Size) -> nn.Module:
         intermediate_size=size.pick(32, 3072),
         attention_probs_dropout_prob=size.attention_dropout,
     )
-    return transformers.BertForMaskedLM(config)  # type: ignore[no-any-return]
+    return transformers.BertForMaskedLM(config)
 
 
 def _llama(transformers: Any, size: Size) -> nn.Module:
@@ -136,7 +136,7 @@ def _llama(transformers: Any, size: Size) -> nn.Module:
         num_key_value_heads=size.pick(1, 4),
         use_cache=False,
     )
-    return transformers.LlamaForCausalLM(config)  # type: ignore[no-any-return]
+    return transformers.LlamaForCausalLM(config)
 
 
 _ALL = {

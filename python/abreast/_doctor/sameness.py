@@ -84,6 +84,6 @@ def _step(model: nn.Module, workload: Workload, batch: Batch, casts: bool) -> tu
     model.zero_grad()
     with torch.autocast(device.type if casts else "cpu", torch.bfloat16, enabled=casts):
         loss = workload.loss(model, batch)
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     grads = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
     return torch.cat(grads).cpu().double(), torch.rand(4, device=device).cpu()

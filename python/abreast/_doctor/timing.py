@@ -47,7 +47,7 @@ def time_steps(name: str, device: torch.device, size: Size) -> dict[str, float]:
         began = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=not size.is_thin):
             loss = workload.loss(model, batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         _wait_for(device)
         return 1e3 * (time.perf_counter() - began)
 

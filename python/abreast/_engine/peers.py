@@ -103,7 +103,7 @@ def _raise_everywhere(error: Exception | None) -> NoReturn:
         raise error
     kind, message = pickle.loads(failures[source])
     error = kind(f"{message} (abreast: this happened on worker {source})")
-    error.is_known_to_all = True  # type: ignore[union-attr]
+    error.is_known_to_all = True
     advise_on_memory(error)
     raise error
 

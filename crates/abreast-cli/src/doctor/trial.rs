@@ -37,11 +37,7 @@ struct Found {
     step_ms: Times,
 }
 
-pub fn run(
-    file: &Path,
-    devices: DeviceOptions,
-    context: &Context,
-) -> Vec<(&'static str, Finding)> {
+pub fn run(file: &Path, devices: DeviceOptions, context: &Context) -> Vec<(&'static str, Finding)> {
     let found = match launch(file, devices, context) {
         Ok(found) => found,
         Err(why) => {
@@ -59,11 +55,7 @@ pub fn run(
     findings
 }
 
-fn launch(
-    file: &Path,
-    devices: DeviceOptions,
-    context: &Context,
-) -> Result<Found, Failure> {
+fn launch(file: &Path, devices: DeviceOptions, context: &Context) -> Result<Found, Failure> {
     // A file that can't be written is told of before the minutes are spent.
     fs_err::File::create(file)?;
     let workers = match &devices.devices {
@@ -89,7 +81,10 @@ fn sameness(comparisons: &[Comparison], file: &Path) -> Finding {
                  {precision} on {rows} rows",
                 differing.len()
             ),
-            format!("this is a fault in abreast or in a kernel: report it, with {}", file.display()),
+            format!(
+                "this is a fault in abreast or in a kernel: report it, with {}",
+                file.display()
+            ),
         ),
     }
 }

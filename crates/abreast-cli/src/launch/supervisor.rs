@@ -329,7 +329,8 @@ mod tests {
 
     #[test]
     fn nobody_is_suspected_of_hanging_after_ctrl_c() {
-        let holdup = Holdup { ranks: vec![0], reason: Reason::Late, lasted: Duration::from_secs(10) };
+        let holdup =
+            Holdup { ranks: vec![0], reason: Reason::Late, lasted: Duration::from_secs(10) };
         let alarm = || Event::Alarm(Alarm::Suspected(holdup.clone()));
         assert!(!after([]).handle(alarm(), Duration::ZERO).is_empty());
         let mut interrupted = after([Event::Signalled { signal: SIGINT }]);

@@ -111,8 +111,9 @@ impl Split {
     /// Whether all that is written is a worker's own rows. Writing a part of a whole tensor would
     /// leave the workers with different copies of it.
     fn writes_in_place(&self, op: &Op) -> bool {
-        op.operands.iter().zip(&self.cuts).all(|(operand, cut)| {
-            !operand.is_written || (cut.is_some() && operand.cut == *cut)
-        })
+        op.operands
+            .iter()
+            .zip(&self.cuts)
+            .all(|(operand, cut)| !operand.is_written || (cut.is_some() && operand.cut == *cut))
     }
 }

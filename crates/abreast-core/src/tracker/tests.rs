@@ -82,7 +82,8 @@ fn a_convolution_cut_along_the_wrong_axis_is_cut_again() {
 #[test]
 fn a_lookup_whose_derivative_counts_the_whole_batch_runs_whole() {
     let operands = || vec![("weight", whole(&[9, 4])), ("indices", cut(&[5], 0))];
-    let plan = |counts| call("embedding", operands(), &[("scale_grad_by_freq", Value::Int(counts))]);
+    let plan =
+        |counts| call("embedding", operands(), &[("scale_grad_by_freq", Value::Int(counts))]);
     assert_eq!(split(plan(0)).1, [Fate::Rows(0)]);
     assert_eq!(plan(1), Plan::Whole(Reason::MixesRows));
 }

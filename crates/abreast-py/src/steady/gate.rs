@@ -58,9 +58,9 @@ impl Gate {
         if let Some(module) = own.filter(|own| called.as_ref().is_some_and(|c| c.is(own)))
             && let Some(attributes) = gate.has_nothing_to_decide(&module, args)?
         {
-            return gate
-                .pass(&module, &attributes, args, kwargs)
-                .or_else(|error| this.call_method1(intern!(py, "failed"), (error.into_value(py),)));
+            return gate.pass(&module, &attributes, args, kwargs).or_else(|error| {
+                this.call_method1(intern!(py, "failed"), (error.into_value(py),))
+            });
         }
         this.call_method1(intern!(py, "enter"), (called, args, named()))
     }

@@ -94,7 +94,8 @@ impl<'py> Key<'py> {
         args: &Bound<'py, PyTuple>,
         kwargs: Named<'_, 'py>,
     ) -> Option<Self> {
-        let mut key = Self { words: SmallVec::new(), objects: SmallVec::new(), has_own_types: false };
+        let mut key =
+            Self { words: SmallVec::new(), objects: SmallVec::new(), has_own_types: false };
         key.words.extend([circumstances, args.len() as u64]);
         for value in args.iter_borrowed() {
             key.add(front, table.ignores_numbers, &value)?;

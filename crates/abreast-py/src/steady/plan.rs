@@ -216,7 +216,8 @@ fn fit(front: &Front, outputs: &[Output], results: &[Object<'_>]) -> PyResult<bo
     for (output, rows) in outputs.iter().zip(results) {
         let py = rows.py();
         if let Output::Fresh(_, stride, dtype) = output
-            && !(front.dtype.of(rows)?.is(dtype) && front.stride.bind(py).call1((rows,))?.eq(stride)?)
+            && !(front.dtype.of(rows)?.is(dtype)
+                && front.stride.bind(py).call1((rows,))?.eq(stride)?)
         {
             return Ok(false);
         }
@@ -260,7 +261,8 @@ impl Output {
                 (dispatcher.front()?.cell.of(&operands.given[*position])?.cast_into()?, wrapper)
             }
             Self::Fresh(wrapper, ..) => {
-                let origin = operands.origin.as_ref().map_or_else(|| py.None(), |o| o.clone_ref(py));
+                let origin =
+                    operands.origin.as_ref().map_or_else(|| py.None(), |o| o.clone_ref(py));
                 (dispatcher.cell(&rows, wrapper.spec.bind(py), origin)?, wrapper)
             }
         };

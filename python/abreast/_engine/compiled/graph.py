@@ -155,7 +155,7 @@ class Graph:
 
     def _run_whole(self, inputs: Inputs) -> Sequence[Any]:
         """Compiled code reads memory directly, so it must meet no share."""
-        return self.whole(*map(_plain, inputs))  # type: ignore[no-any-return]
+        return self.whole(*map(_plain, inputs))
 
 
 class _Tied(Function):

@@ -60,7 +60,7 @@ def _give_up(weight: Tensor, share: Share) -> Tensor:
     del _waiting[id(weight)]
     unsummed = share._cell.history
     share._cell.history = ref(weight)
-    return unsummed.term  # type: ignore[no-any-return]
+    return unsummed.term
 
 
 def is_unsummed(value: Any) -> bool:

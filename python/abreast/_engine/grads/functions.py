@@ -131,7 +131,7 @@ def _on_rows(function: Any) -> Callable[..., Any]:
     if "apply_on_rows" not in function.__dict__:
         forward, backward = partial(_forward, function), partial(_backward, function)
         function.apply_on_rows = staticmethod(private.derived(function, forward, backward))
-    return function.apply_on_rows  # type: ignore[no-any-return]
+    return function.apply_on_rows
 
 
 def _rows_spec(value: Any) -> Spec | None:

@@ -118,7 +118,7 @@ def keep_gradient(tensor: Tensor, rows: Tensor, layout: Layout) -> None:
 
 def retain_grad(plainly: Any, tensor: Tensor) -> None:
     if not (tensor.requires_grad and (found := rows_behind(tensor))):
-        return plainly(joined(tensor))  # type: ignore[no-any-return]
+        return plainly(joined(tensor))
     if not any(kept.owner() is tensor for kept in _kept):
         plainly(found[0])
         keep_gradient(tensor, *found)

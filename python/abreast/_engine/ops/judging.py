@@ -168,7 +168,7 @@ class _Trial:
     def _spec(self, position: int, cut: Layout) -> Spec:
         tensor, (size, stride) = self.request.tensors[position], self.geometries[position]
         if is_cut(tensor):
-            return tensor._spec  # type: ignore[no-any-return]
+            return tensor._spec
         if not tracker.is_dense(size, stride):
             stride = strides_in_order(size, order_of(size, stride))
         spec = cut_spec(size, stride, *self.kinds[position], cut)

@@ -98,7 +98,7 @@ def _part_of_mean(op: Operation, fraction: float, /, *args: Any, **kwargs: Any) 
 def _extreme(kind: str, tag: str) -> Fold:
     def fold(terms: Sequence[Tensor]) -> Tensor:
         pick = getattr(torch, f"a{kind}")
-        return pick(peers.stack(pick(torch.stack(list(terms)), 0), tag), 0)  # type: ignore[no-any-return]
+        return pick(peers.stack(pick(torch.stack(list(terms)), 0), tag), 0)
 
     return fold
 

@@ -203,7 +203,7 @@ def _preparation(
 
 
 def _plain(tensor: Any) -> Tensor:
-    return tensor._plain if isinstance(tensor, Share) else tensor  # type: ignore[no-any-return]
+    return tensor._plain if isinstance(tensor, Share) else tensor
 
 
 @lru_cache(maxsize=256)  # Operands that are cut alike must have the same function.

@@ -63,7 +63,7 @@ def _repr(func: Any, args: Args, kwargs: Kwargs) -> str:
 def _data(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     share = args[0]
     if _has_rows(share) and is_cut(share):
-        return dispatcher.share(Share, share._cell, share._spec, share._rows.data)  # type: ignore[no-any-return]
+        return dispatcher.share(Share, share._cell, share._spec, share._rows.data)
     spec = share._spec
     return hold(joined(share).data, spec.layout, share._cell.origin, pins=spec.is_pinned)
 
@@ -114,23 +114,23 @@ def _requires_grad_(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
             share._rows.requires_grad_(wanted)
         if wanted and not hasattr(share, "_kept"):
             hooks.keep_gradient(share, rows_of(share), share._spec.layout)
-    return share  # type: ignore[no-any-return]
+    return share
 
 
 def _is_leaf(func: Any, args: Args, kwargs: Kwargs) -> bool:
     share = args[0]
-    return share._kept.rows.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)  # type: ignore[no-any-return]
+    return share._kept.rows.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)
 
 
 def _retains_grad(func: Any, args: Args, kwargs: Kwargs) -> bool:
     share = args[0]
-    return not share.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)  # type: ignore[no-any-return]
+    return not share.is_leaf if hasattr(share, "_kept") else _of_rows(func, args, kwargs)
 
 
 def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     share = args[0]
     if hasattr(share, "_kept"):
-        return share._kept.read()  # type: ignore[no-any-return]
+        return share._kept.read()
     return None if is_cut(share) else share._plain.grad
 
 
@@ -157,14 +157,14 @@ def _as_a_view(name: str, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     """`unsqueeze_` and its like."""
     share = args[0]
     if not is_cut(share):
-        return run_whole(func, args, kwargs)  # type: ignore[no-any-return]
+        return run_whole(func, args, kwargs)
     view = getattr(share, name)(*args[1:], **kwargs)
     become(share, view if isinstance(view, Share) else hold(view))
     return share
 
 
 def _apply_(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
-    return args[0].copy_(copy_of(args[0]).clone().apply_(*args[1:], **kwargs))  # type: ignore[no-any-return]
+    return args[0].copy_(copy_of(args[0]).clone().apply_(*args[1:], **kwargs))
 
 
 def _run_body(func: Any, args: Args, kwargs: Kwargs) -> Any:

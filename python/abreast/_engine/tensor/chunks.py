@@ -286,7 +286,7 @@ class _Recompute(OwnFunction):
 
 def _of_each_chunk(course: _Course, first: Tensor) -> Sequence[Tensor]:
     links = [link for _, link, _ in course.inputs] if first.requires_grad else []
-    return _Recompute.apply(course, [first], *links)  # type: ignore[no-any-return]
+    return _Recompute.apply(course, [first], *links)
 
 
 def terms_of(node: Node, index: int, first: Tensor) -> Sequence[Tensor]:

@@ -48,7 +48,7 @@ def rows_of(share: Share) -> Tensor:
     """All this worker's rows of a share that is cut."""
     cell = share._cell
     if cell.history is None:
-        return share._rows  # type: ignore[no-any-return]
+        return share._rows
     base = chunks.merged(cell)
     if share._rows is cell.rows:
         return base
@@ -104,7 +104,7 @@ def _divert(view: Tensor, into: list[Any]) -> None:
         return (None,)
 
     assert view.grad_fn
-    view.grad_fn.register_prehook(take)  # type: ignore[arg-type]
+    view.grad_fn.register_prehook(take)
 
 
 def _tie(plain: Tensor, cell: Cell, rows: Tensor, layout: Any) -> None:

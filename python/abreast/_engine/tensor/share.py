@@ -59,7 +59,7 @@ class Share(Tensor):
         try:
             return self._spec.size if dim is None else self._spec.size[dim]
         except (IndexError, TypeError):
-            return self._spec.ghost().size(dim)  # type: ignore[arg-type]
+            return self._spec.ghost().size(dim)
 
     def dim(self) -> int:
         return self._spec.ndim

@@ -84,7 +84,7 @@ def _exactly(
     _cudnn: bool,
 ) -> Tensor:
     settings = statistics, layout, running_mean, running_var, momentum, eps
-    return _BatchNorm.apply(x, weight, bias, settings)  # type: ignore[no-any-return]
+    return _BatchNorm.apply(x, weight, bias, settings)
 
 
 class _BatchNorm(OwnFunction):
@@ -100,7 +100,7 @@ class _BatchNorm(OwnFunction):
         ctx.save_for_backward(x, weight)
         if not ctx.needs_input_grad[0]:
             crossings.enter(ctx)
-        return out  # type: ignore[no-any-return]
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,7 +155,7 @@ def _in_parts(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     out = centred * gain.view(per_channel)
     out = (out if bias is None else out + bias.view(per_channel)).to(x.dtype)
     back = [order.index(dim) for dim in range(x.ndim)]
-    return out.permute(order).contiguous().permute(back)  # type: ignore[no-any-return]
+    return out.permute(order).contiguous().permute(back)
 
 
 def _instance_norm(request: Request) -> Way | None:

@@ -193,7 +193,9 @@ def fused_attention(device: torch.device, scores: WholeDraw, backend: int) -> It
             with own_stream(generator):
                 yield
     finally:
-        generator.set_offset(start + scores.size[0] * a_row + -scores.size[0] * a_row % _OFFSETS_A_STEP)
+        generator.set_offset(
+            start + scores.size[0] * a_row + -scores.size[0] * a_row % _OFFSETS_A_STEP
+        )
 
 
 def note_fused_dropout(kernel: str) -> None:
