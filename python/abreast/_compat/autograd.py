@@ -55,7 +55,7 @@ _unbatched: list[Callable[[Tensor], Tensor]] = []
 
 
 def for_each(function: Callable[[Tensor], Tensor], batched: Tensor) -> Tensor:
-    """Calls `function` on each tensor of a batch. Vmap loops over an operation that it doesn't know."""
+    """Calls `function` on each tensor of a batch, as vmap does with an operation new to it."""
     _unbatched.append(function)
     try:
         _library()

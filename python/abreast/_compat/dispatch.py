@@ -23,7 +23,7 @@ has_modes = torch._C._is_torch_function_mode_enabled
 with_torch_functions = torch._C._EnableTorchFunction
 unobserved = torch._C._DisableTorchDispatch
 """A context in which a dispatch mode of the user's doesn't see our own bookkeeping."""
-above_autograd_again = torch._C._RestorePythonTLSSnapshot
+above_autograd_again = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 """Within `__torch_dispatch__`, a context in which autograd records again."""
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -57,7 +57,7 @@ def keep_out_of_pickles() -> None:
     def __getstate__(module: nn.RNNBase) -> dict[str, Any]:
         return {name: value for name, value in plainly(module).items() if name != _HOOK}
 
-    nn.RNNBase.__getstate__ = __getstate__  # type: ignore[method-assign,assignment]
+    nn.RNNBase.__getstate__ = __getstate__  # type: ignore[method-assign]
 
 
 def has_node_hooks(module: nn.Module) -> bool:

@@ -24,13 +24,8 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 """How often its memory has been changed in place. An inference tensor has no such count."""
 
 _MEMBERS: Any = vars(torch._C.TensorBase)
-FIELDS = {
-    "version": _MEMBERS["_version"],
-    **{
-        name: _MEMBERS[name]
-        for name in ["requires_grad", "layout", "shape", "dtype", "is_cpu", "stride"]
-    },
-}
+_FIELDS = "requires_grad", "layout", "shape", "dtype", "is_cpu", "stride"
+FIELDS = {"version": _MEMBERS["_version"], **{name: _MEMBERS[name] for name in _FIELDS}}
 
 _DATA = _MEMBERS["data"]
 set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
@@ -51,7 +46,7 @@ def name_of(func: Any) -> str:
 
 
 def on_data_assignment(plain_value: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Passes the value of `tensor.data = value` through a function. Torch doesn't dispatch on it."""
+    """Passes the value of `tensor.data = value`, which torch doesn't dispatch, through a hook."""
 
     def assign(tensor: Tensor, value: Tensor) -> None:
         set_data(tensor, plain_value(tensor, value))

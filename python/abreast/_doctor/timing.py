@@ -1,4 +1,4 @@
-"""Times forward and backward against DDP and plain PyTorch, which take turns in the same workers."""
+"""Times a step against DDP and plain PyTorch, which take turns in the same workers."""
 
 import copy
 import time

@@ -1,4 +1,4 @@
-"""`abreast doctor --trial FILE`: trains real architectures on the workers, and writes what it finds."""
+"""`abreast doctor --trial FILE`: trains real architectures, and writes down what it finds."""
 
 import json
 import platform

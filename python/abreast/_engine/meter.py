@@ -163,7 +163,7 @@ current: Meter | None = None
 def use(meter: Meter | None) -> None:
     global current
     current = meter
-    dispatcher.observe(meter and meter.count)
+    dispatcher.observe(meter.count if meter else None)
 
 
 class OwnTime:

@@ -71,7 +71,7 @@ class World:
     """After an error on some workers, the one that stopped first. Its state is the right one."""
 
     choices: dict[object, int | None] = field(default_factory=dict)
-    """The dimensions that layers cut. It is replaced, never cleared: a checkpoint's replay needs it."""
+    """The dimensions that layers cut. Replaced, never cleared: a checkpoint's replay needs it."""
 
     # These say where the code is now, and are changed only through `within`.
     call: Call | None = None

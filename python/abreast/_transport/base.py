@@ -44,7 +44,7 @@ class Transport(ABC):
         """Starts to sum tensors of one dtype and device in place, as one bucket.
 
         They must be left alone until `wait` returns. Other collectives may be called meanwhile.
-        Between GPUs it sums in the tensors' own dtype, where `sum` takes float32 for half precision.
+        Between GPUs it keeps the tensors' dtype, where `sum` takes float32 for half precision.
         """
 
     @abstractmethod

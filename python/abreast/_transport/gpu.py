@@ -1,8 +1,8 @@
 """Adds NCCL to a host transport, for the tensors that are on a GPU.
 
 Tags and votes stay on the host: the hosts meet, enqueue, and run on ahead of their devices. NCCL is
-started by the first model or tensor on a GPU, so a script that keeps to the CPU never touches CUDA. Where NCCL
-cannot serve, the host transport carries copies.
+started by the first model or tensor on a GPU, so a script that keeps to the CPU never touches CUDA.
+Where NCCL cannot serve, the host transport carries copies.
 """
 
 from __future__ import annotations

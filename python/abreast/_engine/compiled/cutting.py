@@ -70,7 +70,7 @@ def _layer(node: fx.Node, weights: set[fx.Node]) -> tuple[sites.Entry, Sequence[
 def _cutter(entry: sites.Entry) -> Callable[[Tensor], Tensor]:
     def cut_batch(tensor: Tensor) -> Tensor:
         if (tracing := get_proxy_mode()) is None:
-            mark = entry.mark(tensor, world.call and world.call.max_rows)
+            mark = entry.mark(tensor, world.call.max_rows if world.call else None)
             return hold(tensor, mark.layout, mark.origin) if mark else tensor
         marked = torch.ops.aten.alias.default(tensor)
         next(iter(reversed(tracing.tracer.graph.nodes))).meta["entry"] = entry

@@ -76,7 +76,7 @@ def add(backward: Backward, terms: Sequence[Tensor]) -> tuple[Bucket, int]:
     if (bucket := backward.filling.get(kind)) is None:
         bucket = backward.filling[kind] = Bucket()
     first = len(bucket.terms)
-    bucket.terms += terms
+    bucket.terms.extend(terms)
     bucket.nbytes += sum([term.nbytes for term in terms])
     if bucket.nbytes >= BUCKET_BYTES[terms[0].is_cpu]:
         _start(backward, backward.filling.pop(kind))

@@ -31,6 +31,7 @@ def rows_behind(tensor: Any) -> tuple[Tensor, Layout] | None:
     if isinstance(tensor, Share):
         if tensor._rows is None:
             return rows_behind(joined(tensor))
+        assert tensor._spec.layout
         if tensor._plain is None and tensor._cell.history:
             _check_is_reached(tensor._cell.history)
             _stand_alone(tensor)
@@ -112,8 +113,8 @@ def keep_gradient(tensor: Tensor, rows: Tensor, layout: Layout) -> None:
     if isinstance(tensor, Share):
         tensor._kept = kept
     else:
-        assert tensor.grad_fn
-        tensor.grad_fn.metadata["abreast: kept"] = kept
+        node: Any = tensor.grad_fn
+        node.metadata["abreast: kept"] = kept
 
 
 def retain_grad(plainly: Any, tensor: Tensor) -> None:

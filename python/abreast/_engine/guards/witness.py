@@ -51,7 +51,7 @@ def see(tensor: Tensor) -> None:
 
 
 def _digest(tensor: Tensor) -> int:
-    """Of every element: labels are few beside the scores that they meet, and one wrong is enough."""
+    """Of every element: labels are few beside the scores that they meet, and each counts."""
     if not is_readable(tensor):
         with unobserved():
             tensor = tensor.cpu().contiguous()

@@ -24,7 +24,7 @@ from abreast._report import note, script_line
 
 _NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
 _RUNS_WHOLE = {
-    OTHER_THREAD: "it is made from another thread; calls from the thread that called `parallel` split",
+    OTHER_THREAD: "it is made from another thread; those of the thread that called `parallel` split",
     TRANSFORMED: "it is made under a `torch.func` transform; `torch.autograd.grad` would split",
 }
 
@@ -106,9 +106,9 @@ class Boundary(Gate):
         if self.stays_whole:
             return "`whole=` asks for it"
         if has_node_hooks(module):
-            why = "it has a hook of `register_backward_hook`; `register_full_backward_hook` would split"
+            why = "it uses `register_backward_hook`; `register_full_backward_hook` would split"
         elif isinstance(module, nn.TransformerEncoder) and _may_nest(module, args, kwargs):
-            why = "it leaves out the padding by nested tensors; `enable_nested_tensor=False` would split"
+            why = "it drops padding by nested tensors; `enable_nested_tensor=False` would split"
         else:
             return None
         note(f"{self.name} runs whole, because {why}")

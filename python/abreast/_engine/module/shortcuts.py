@@ -30,7 +30,10 @@ def _is_stock(function: Any) -> bool:
 def _shortcut(
     kind: type, functional: str, func: Any, arguments: str = "", **settings: object
 ) -> Shortcut | None:
-    """The layer calls `functional` of `torch.nn.functional`, which comes to `func`."""
+    """The layer calls `functional` of `torch.nn.functional`, which comes to `func`.
+
+    The two must have one name: workers compare those, and only some may have taken the shortcut.
+    """
     own = [(vars(kind), name) for name in ("forward", "_conv_forward") if name in vars(kind)]
     places = [*own, (vars(F), functional)]
     stock = [(names, sys.intern(name), names[name]) for names, name in places]
@@ -46,10 +49,9 @@ _SHORTCUTS = [
     _shortcut(nn.Conv2d, "conv2d", F.conv2d, _CONVOLUTION, padding_mode="zeros"),
     _shortcut(nn.LayerNorm, "layer_norm", torch.layer_norm, "normalized_shape weight bias eps"),
     _shortcut(nn.Dropout, "dropout", torch.dropout, "p training", inplace=False),
-    _shortcut(nn.ReLU, "relu", torch.relu, inplace=False),
-    _shortcut(nn.ReLU, "relu", torch.relu_, inplace=True),
+    _shortcut(nn.ReLU, "relu", F.relu, "inplace"),
     _shortcut(nn.GELU, "gelu", F.gelu, approximate="none"),
-    _shortcut(nn.SiLU, "silu", F.silu, inplace=False),
+    _shortcut(nn.SiLU, "silu", F.silu, "inplace"),
 ]
 
 

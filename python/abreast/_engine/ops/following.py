@@ -66,7 +66,8 @@ class Follower:
         return self.known.get(id(tensor)) or Known(tensor, None, frozenset(), None)
 
     def layout_of(self, tensor: Tensor) -> Layout | None:
-        return (spec := self.of(tensor).spec) and spec.layout
+        spec = self.of(tensor).spec
+        return spec.layout if spec else None
 
     def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         op, tensors = operation(func), tensors_among(args, kwargs)

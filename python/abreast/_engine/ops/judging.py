@@ -73,7 +73,7 @@ def judge(request: Request) -> Step | None:
     pattern = _pattern(request)
     if pattern in _verdicts:
         verdict = _verdicts[pattern]
-        return verdict and verdict.step(request.layouts)
+        return verdict.step(request.layouts) if verdict else None
     if len(_verdicts) >= _MOST_PATTERNS:
         _verdicts.clear()
     world.judgements += 1
@@ -103,7 +103,7 @@ def _pattern(request: Request) -> Hashable:
     sizes: dict[object, int] = {0: 0, 1: 1}
     layouts = iter(request.layouts)
 
-    def of(value: Any) -> Hashable:
+    def of(value: Any) -> object:
         if isinstance(value, Tensor):
             shape, layout = value.shape, next(layouts)
             stride = value._spec.stride if isinstance(value, Share) else value.stride()
@@ -182,7 +182,8 @@ class _Trial:
         for n, (tensor, geometry) in enumerate(zip(self.request.tensors, geometries, strict=True)):
             dtype = self.kinds[n][0]
             dtype = torch.float32 if self.is_cast and dtype.is_floating_point else dtype
-            made.setdefault(id(tensor), ghost(*(geometry or (*self.geometries[n], 0)), dtype))
+            size, stride, offset = geometry or (*self.geometries[n], 0)
+            made.setdefault(id(tensor), ghost(size, stride, offset, dtype))
         return [made[id(tensor)] for tensor in self.request.tensors]
 
     def _run(self, ghosts: Sequence[Tensor], handle: Any) -> tuple[list[Any], set[Any]]:
@@ -209,7 +210,7 @@ class _Trial:
     def _step(self, cuts: Cuts) -> tuple[Step, bool]:
         specs = [cut and self._spec(n, cut) for n, cut in enumerate(cuts)]
         follower = Follower()
-        follower.begin(self._ghosts([s and (s.size, s.stride, s.offset) for s in specs]), specs)
+        follower.begin(self._ghosts([s.geometry if s else None for s in specs]), specs)
         if len({*zip(map(id, follower.ghosts), cuts, strict=True)}) > len(follower.known):
             raise NotRowWise(at_any_size=False)  # One tensor would have to be cut in two ways.
         try:
@@ -304,7 +305,7 @@ def _unlike_parts(layout: Layout) -> set[int]:
 
 
 def _in_part(specs: Sequence[Any], part: int) -> list[Any]:
-    return [s and tracker.follow((s.size, s.stride, s.offset), s.grain, part)[1] for s in specs]  # type: ignore[index]
+    return [s and tracker.follow(s.geometry, s.grain, part)[1] for s in specs]  # type: ignore[index]
 
 
 def _lies_as(view: Any, spec: Spec) -> bool:

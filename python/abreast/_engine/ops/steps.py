@@ -202,7 +202,7 @@ def _preparation(
     return None
 
 
-def _plain(tensor: Any) -> Tensor:
+def _plain(tensor: Any) -> Any:
     return tensor._plain if isinstance(tensor, Share) else tensor
 
 

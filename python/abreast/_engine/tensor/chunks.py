@@ -129,7 +129,7 @@ class Node:
             cell.history = History(cell.number, cell.spec, self)
 
     def run(self, cells: dict[int, Tensor], given: dict[int, Tensor]) -> Sequence[Any]:
-        """`cells` has this chunk's rows of each cell, and `given` what to use for whole operands."""
+        """`cells` has this chunk's rows of each cell, and `given` what stands for whole ones."""
         tensors = [
             _share_on(cells[o.history.number], o) if isinstance(o, _Rows) else _value_of(o, given)
             for o in self.operands

@@ -32,7 +32,9 @@ _HANDOFFS: dict[Any, str] = {
     multiprocessing.process.BaseProcess: "start",
     ThreadPoolExecutor: "submit",
     ProcessPoolExecutor: "submit",
-    multiprocessing.pool.Pool: "apply_async map map_async starmap starmap_async imap imap_unordered",
+    multiprocessing.pool.Pool: (
+        "apply_async map map_async starmap starmap_async imap imap_unordered"
+    ),
     queue.Queue: "put",
     multiprocessing.queues.Queue: "put",
 }

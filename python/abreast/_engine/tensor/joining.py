@@ -40,7 +40,7 @@ class Behind(NamedTuple):
 
 
 def behind(plain: Tensor) -> Behind | None:
-    node = plain.grad_fn
+    node: Any = plain.grad_fn
     return None if node is None else node.metadata.get(_ROWS)
 
 
@@ -97,7 +97,7 @@ class _Join(OwnFunction):
 
 
 def _divert(view: Tensor, into: list[Any]) -> None:
-    """Sends a view's gradient past its base. A change in place gives it a new node, without this."""
+    """Sends a view's gradient past its base, until a change in place gives it a new node."""
 
     def take(grads: Sequence[Tensor | None]) -> tuple[None]:
         into[1] = grads[0]
@@ -108,8 +108,9 @@ def _divert(view: Tensor, into: list[Any]) -> None:
 
 
 def _tie(plain: Tensor, cell: Cell, rows: Tensor, layout: Any) -> None:
-    if cell.was_read and plain.grad_fn is not None:
-        plain.grad_fn.metadata[_ROWS] = Behind(rows, layout, cell.history)
+    node: Any = plain.grad_fn
+    if cell.was_read and node is not None:
+        node.metadata[_ROWS] = Behind(rows, layout, cell.history)
 
 
 def _check_may_meet(spec: Spec) -> None:
@@ -151,8 +152,7 @@ def _join(cell: Cell) -> None:
             if share._rows is cell.rows:
                 share._plain = base
             else:
-                found = share._spec
-                share._plain = view_on(base, (found.size, found.stride, found.offset), found.dtype)
+                share._plain = view_on(base, share._spec.geometry, share._spec.dtype)
             if id(share) in diverted:
                 _divert(share._plain, diverted[id(share)])
                 _tie(share._plain, cell, share._rows, share._spec.layout)

@@ -146,6 +146,7 @@ class Spec:
         grain: Ints | None,
     ) -> None:
         self.size, self.stride, self.offset = torch.Size(size), stride, offset
+        self.geometry: Geometry = size, stride, offset
         self.dtype, self.device = dtype, device
         self.ndim = len(size)
         self.nbytes = math.prod(size) * dtype.itemsize
@@ -154,7 +155,7 @@ class Spec:
         """The storage repeats a period in which worker `r` owns `grain[r]` elements."""
         self.layout: Layout | None = None
         """None if the tensor doesn't have the rows along one dimension."""
-        self.local: Geometry = (size, stride, offset)
+        self.local = self.geometry
         """Within this worker's memory."""
         self.is_pinned = False
         """Whether the user asked for it, and all that is computed from it alone, to stay whole."""

@@ -19,7 +19,7 @@ from abreast._engine.tensor.layout import Layout, contiguous_strides
 from abreast._engine.world import world
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_MATH = int(SDPBackend.MATH)
+_MATH = SDPBackend.MATH.value
 _HALVES = (torch.float16, torch.bfloat16)
 _fused = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -68,7 +68,7 @@ def _with_dropout(
         with no_autocast():
             return _with_dropout(draw, *operands, dropout_p, is_causal, **options)  # type: ignore[call-arg]
 
-    arguments = *operands, dropout_p, is_causal
+    arguments: Any = *operands, dropout_p, is_causal
     backend = _MATH if query.is_cpu else attention_backend(*arguments, **options)
     if backend != _MATH:
         stream = draws.fused_attention(query.device, draw, backend)

@@ -30,8 +30,8 @@ from abreast._report import note
 _WORTH_TIMING = 1 << 14
 _WORTH_TELLING = 0.05
 _SECONDS_BEFORE_TELLING = 3.0
-_FLASH, _EFFICIENT = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.EFFICIENT_ATTENTION)
-_CUDNN = int(SDPBackend.CUDNN_ATTENTION)
+_FLASH, _EFFICIENT = SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value
+_CUDNN = SDPBackend.CUDNN_ATTENTION.value
 _BACKENDS = {"flash": _FLASH, "efficient": _EFFICIENT}
 # Flash attention takes so many of the generator's offsets for each head; the others, one a score.
 _OFFSETS_A_HEAD = 32
@@ -73,7 +73,7 @@ class WholeDraw:
         self.others = 1 - cut.local_size / cut.whole_size
         self.copy_stride = strides_in_order(size, self.order)
         self.is_timed = math.prod(size) >= _WORTH_TIMING
-        self.take = cut.rows_of
+        self.take: Any = cut.rows_of
         if cut.blocks == 1:
             self.take = methodcaller("narrow", cut.dim, cut.first_row, cut.local_size)
 

@@ -12,13 +12,13 @@ from abreast._engine.tensor.layout import Layout
 
 NONE, MEAN = 0, 1
 """ATen's codes for `reduction=`."""
-_DEFAULTS = (None, MEAN)
 
 
 def _classification(request: Request) -> Way | None:
     if len(request.args) < 2 or request.kwargs:
         return None
-    scores, target, _, reduction, *_ = *request.args, *_DEFAULTS[len(request.args) - 2 :]
+    scores, target = request.args[:2]
+    reduction = request.args[3] if len(request.args) > 3 else MEAN
     cuts = None
     for dim in (dim for dim in range(scores.ndim) if dim != 1 and scores.ndim > 1):
         in_target = dim if target.ndim == scores.ndim else max(dim - 1, 0)

@@ -118,8 +118,9 @@ class _Fused(Statistics):
         peers.gather(mine[:0] if self.is_spare else mine, everyones, 1, sizes, _MOMENTS)
         # The kernel takes its types from the running statistics or, with none, from its input.
         like = x if running_mean is not None else mine
+        means, invstds = everyones.unbind(1)
         mean, invstd = torch.batch_norm_gather_stats_with_counts(
-            like, *everyones.unbind(1), running_mean, running_var, momentum, eps, self._counts[0]
+            like, means, invstds, running_mean, running_var, momentum, eps, self._counts[0]
         )
         return torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps), (mean, invstd)
 
@@ -127,17 +128,17 @@ class _Fused(Statistics):
         self, grad: Tensor, x: Tensor, weight: Any, saved: Any, wanted: Sequence[bool]
     ) -> Grads:
         x, grad = laid_out(x, *self.geometry), laid_out(grad, *self.geometry)
-        local = torch.batch_norm_backward_reduce(grad, x, *saved, weight, True, False, False)
+        given = grad, x, saved[0], saved[1], weight
+        local = torch.batch_norm_backward_reduce(*given, True, False, False)
         of_bias, centred = self._summed(torch.stack(local[:2]))
         of_x = None
         if wanted[0]:
-            total = self._counts[1]
-            of_x = torch.batch_norm_backward_elemt(grad, x, *saved, weight, of_bias, centred, total)
+            of_x = torch.batch_norm_backward_elemt(*given, of_bias, centred, self._counts[1])
         return of_x, centred * saved[1] if wanted[1] else None, of_bias if wanted[2] else None
 
 
 class _InRust(Statistics):
-    """It takes two calls each way where torch's operations take a dozen, but has only one thread."""
+    """Two calls each way where torch's operations take a dozen, but only one thread."""
 
     def __init__(self, x: Tensor, layout: Layout, counts: Ints, order: Sequence[int]) -> None:
         super().__init__(x, layout, counts, order)
