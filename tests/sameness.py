@@ -113,7 +113,7 @@ def distance(want, got):
     return max(gaps)
 
 
-def _outcome(case, options):
+def outcome_of(case, options):
     import abreast
     from abreast._engine import peers
 
@@ -156,7 +156,7 @@ def main():
         spec.loader.exec_module(module)
         for name in chosen.split(",") if chosen else case_names(path):
             case = getattr(module, f"case_{name}", None) or module.run
-            result = results[name] = _outcome(case, options)
+            result = results[name] = outcome_of(case, options)
             if "error" in result:
                 print(f"{name:28} {result['error']}")
                 continue

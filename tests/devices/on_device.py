@@ -91,7 +91,7 @@ def outcome(path, device):
 
 def main(device, folder, *paths):
     if device == "sim":
-        import simulated  # noqa: F401
+        import strict  # noqa: F401
     outcomes = {}
     for path in map(Path, paths):
         outcomes[path.stem] = outcome(path, device)

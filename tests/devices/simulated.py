@@ -126,7 +126,7 @@ def _clone(storage, plain=torch.UntypedStorage.clone):
 torch.UntypedStorage.clone = _clone
 _library, _fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _fallback.fallback(_on_cpu, "PrivateUse1")
-_library.impl("_copy_from", _copy, "PrivateUse1")
+_library.impl("_copy_from", lambda *args: _copy(*args), "PrivateUse1")
 _library.impl("set_.source_Storage_storage_offset", _set, "PrivateUse1")
 for _name in _VIEWS.split():
     _op = getattr(aten, _name).default

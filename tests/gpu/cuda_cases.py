@@ -1,13 +1,16 @@
-"""What only a GPU can show. A case is as `sameness.py` describes it."""
+"""What only a GPU can show, or the strict device. A case is as `sameness.py` describes it."""
 
+import abreast
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+DEVICE = "sim" if hasattr(torch, "sim") else "cuda"
+
 
 def train(wrap, model, make_input, steps=4):
-    model = wrap.model(model.cuda())
+    model = wrap.model(model.to(DEVICE))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     losses = []
     for _ in range(steps):
@@ -20,7 +23,7 @@ def train(wrap, model, make_input, steps=4):
 
 
 def draws():
-    return torch.rand(4, device="cuda")
+    return torch.rand(4, device=DEVICE)
 
 
 def within(tolerance):
@@ -37,7 +40,7 @@ def convnet():
 
 
 def images(rows=7, dtype=torch.float64):
-    return torch.randn(rows, 3, 9, 9, dtype=dtype, device="cuda")
+    return torch.randn(rows, 3, 9, 9, dtype=dtype, device=DEVICE)
 
 
 def case_fused_batch_norm_and_dropout(wrap):
@@ -68,27 +71,27 @@ def case_a_side_stream(wrap):
 
 def case_buckets_that_start_during_backward(wrap):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).double()
-    return train(wrap, model, lambda: torch.randn(6, 2048, dtype=torch.float64, device="cuda"))
+    return train(wrap, model, lambda: torch.randn(6, 2048, dtype=torch.float64, device=DEVICE))
 
 
 class Attention(nn.Module):
     def __init__(self, p, is_masked):
         super().__init__()
-        self.project, self.p, self.is_masked = nn.Linear(64, 3 * 64), p, is_masked
+        self.project, self.p, self.is_masked = nn.Linear(64, 3 * 3 * 16), p, is_masked
 
-    def forward(self, x):
-        heads = self.project(x).unflatten(2, (3, 4, 16)).permute(2, 0, 3, 1, 4)
-        mask = (x[:, None, None, :, 0] > -1) if self.is_masked else None
+    def forward(self, x, mask=None):
+        heads = self.project(x).unflatten(2, (3, 3, 16)).permute(2, 0, 3, 1, 4)
+        mask = (x[:, None, None, :, 0] > -1) if self.is_masked else mask
         return F.scaled_dot_product_attention(*heads, mask, self.p)
 
 
 def attend(wrap, backend, dtype, p, is_masked=False):
-    model, found = wrap.model(Attention(p, is_masked).to("cuda", dtype)), {}
+    model, found = wrap.model(Attention(p, is_masked).to(DEVICE, dtype)), {}
     for rows, length in [(1, 13), (2, 13), (3, 13), (4, 16), (9, 16), (6, 200)]:
         model.zero_grad()
         with sdpa_kernel(backend):
-            out = model(torch.randn(rows, length, 64, dtype=dtype, device="cuda"))
-        (out.float() * torch.randn(out.shape, device="cuda")).sum().backward()
+            out = model(torch.randn(rows, length, 64, dtype=dtype, device=DEVICE))
+        (out.float() * torch.randn(out.shape, device=DEVICE)).sum().backward()
         results = {"out": out, "grad": model.project.weight.grad, "next draws": draws()}
         found |= {f"{name} of {rows} by {length}": value for name, value in results.items()}
     return found
@@ -130,7 +133,7 @@ class Speech(nn.Module):
 
     def forward(self, x):
         scores = self.norm(self.rnn(x.transpose(0, 1))[0]).log_softmax(2)
-        labels = torch.randint(1, 16, (len(x), 3), device="cuda")
+        labels = torch.randint(1, 16, (len(x), 3), device=DEVICE)
         return F.ctc_loss(scores, labels, [9] * len(x), [3] * len(x))
 
 
@@ -139,18 +142,19 @@ def case_cudnn_lstm_with_rms_norm_and_ctc(wrap):
 
 
 def case_a_copy_to_the_host_that_does_not_block(wrap):
-    model, kept = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()).double().cuda(), []
+    size = 8192 if DEVICE == "cuda" else 8  # The copy must have to wait.
+    model, kept = nn.Sequential(nn.Linear(size, 4096), nn.ReLU()).double().to(DEVICE), []
     model[0].register_forward_hook(
-        lambda _, __, out: kept.append(out.detach().to("cpu", non_blocking=True))
+        lambda _, __, out: kept.append(out.detach()[:, :8].to("cpu", non_blocking=True))
     )
-    wrap.model(model)(torch.randn(4096, 4096, dtype=torch.float64, device="cuda"))
-    torch.cuda.synchronize()
+    wrap.model(model)(torch.randn(size + 64, size, dtype=torch.float64, device=DEVICE))
+    torch.get_device_module(DEVICE).synchronize()
     return {"kept": kept[0]}
 
 
 @within(1e-2)
 def case_a_gradient_scaler(wrap):
-    model, scaler = wrap.model(convnet().cuda()), torch.GradScaler(init_scale=2.0**22)
+    model, scaler = wrap.model(convnet().to(DEVICE)), torch.GradScaler(init_scale=2.0**22)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for _ in range(10):
         with torch.autocast("cuda", torch.float16):
@@ -166,15 +170,32 @@ class Recommender(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 16), nn.Tanh()).double()
-        self.tower = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)).double().cuda()
+        self.tower = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)).double().to(DEVICE)
 
     def forward(self, ids, x):
-        return self.tower(x) * self.table(ids).cuda()
+        return self.tower(x) * self.table(ids).to(DEVICE)
 
 
 def case_a_branch_on_the_host_and_one_on_the_gpu(wrap):
     model = wrap.model(Recommender())
     for _ in range(20):
-        x = torch.randn(8, 16, dtype=torch.float64, device="cuda")
+        x = torch.randn(8, 16, dtype=torch.float64, device=DEVICE)
         model(torch.randint(100, (8,)), x).square().mean().backward()
     return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@within(2e-2)
+def case_cudnn_attention_with_a_mask_that_is_whole(wrap):
+    model = Attention(0, is_masked=False).to(DEVICE, torch.bfloat16)
+    x, mask = (torch.randn(5, *s, device=DEVICE).bfloat16() for s in ((13, 64), (1, 13, 13)))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return {"out": wrap.model(model)(x, mask)}
+
+
+def case_a_table_outside_the_model_has_the_leads_bits(wrap):
+    table, model = nn.Embedding(5, 64).double().to(DEVICE), nn.Linear(64, 4).double().to(DEVICE)
+    wrap.model(model)(table(torch.randint(5, (4096,), device=DEVICE))).sin().sum().backward()
+    grad = table.weight.grad.cpu()
+    is_plain = model._compiled_call_impl is None
+    is_the_leads = is_plain or torch.equal(grad, abreast.once(lambda: grad))
+    return {"grad": grad, "is the lead's": is_the_leads}

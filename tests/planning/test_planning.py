@@ -35,10 +35,10 @@ def plain(tmp_path_factory):
     return json.loads((folder / "result.json").read_text())
 
 
-# A step has three calls, and the generator's graph awaits its backward at the last of them. In the
-# second step that graph holds a recurrent layer's rows, so the workers stay until it has run.
+# A step has three calls, and the generator's graph awaits its backward at the last of them. It holds
+# rows, so the workers stay until it has run.
 @pytest.mark.parametrize(
-    ("plan", "steps_together"), [("3,4:5+1+2,9:1", 2), ("2,6:1", 2)], ids=["shifted", "held up"]
+    ("plan", "steps_together"), [("3,4:5+1+2,9:1", 3), ("2,6:1", 2)], ids=["shifted", "held up"]
 )
 def test_a_run_that_sheds_mid_epoch_ends_as_the_plain_script(plan, steps_together, plain, tmp_path):
     done = abreast_run("--plan", plan, SCRIPT, tmp_path)
@@ -55,11 +55,11 @@ def test_a_run_that_sheds_mid_epoch_ends_as_the_plain_script(plan, steps_togethe
 
 
 def test_a_run_may_shed_some_workers_and_then_more(plain, tmp_path):
-    """Each time at a step's last call, with a graph of the earlier shares still to run backward."""
+    """Each is due at a step's last call, and waits for the backward of the earlier shares."""
     done = abreast_run("--plan", "5,3:2+1+1,15:1+1", SCRIPT, tmp_path)
     result = json.loads((tmp_path / "result.json").read_text())
 
-    assert result["workers"] == [3] * 4 + [2] * 12
+    assert result["workers"] == [5] + [3] * 4 + [2] * 11
     for key in ("losses", "weights", "draw"):
         assert result[key] == pytest.approx(plain[key], rel=1e-9, abs=1e-9), key
     assert "going on with 3 workers of 5, with shares of 50% + 25% + 25%" in done.stderr

@@ -58,3 +58,15 @@ def test_long_validation_and_code_that_runs_alone_are_no_hangs(project):
     """)
     done = project.run("-n", 3, "--hang-timeout", "1.5s", "script.py")
     assert (done.returncode, len(done.stderr.splitlines())) == (0, 1)
+
+
+def test_a_collective_that_is_stuck_on_the_gpus_is_a_hang_though_no_host_waits(project):
+    project.write("""
+        from types import SimpleNamespace
+        from abreast._transport.lookout import Lookout
+        ready()
+        Lookout().wait(SimpleNamespace(wait=lambda: None, is_completed=lambda: False))
+        time.sleep(600)  # As in `.item()`.
+    """)
+    done = project.run("-n", 2, "--hang-timeout", "1.5s", "script.py")
+    assert done.returncode == 124 and "an exchange between the GPUs" in done.stderr

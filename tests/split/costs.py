@@ -10,6 +10,7 @@ import abreast
 import torch
 import torch.nn.functional as F
 from abreast._engine import peers
+from abreast._engine.world import world
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -72,6 +73,20 @@ def objects_left_by(steps):
     return counts[1] - counts[0]
 
 
+def over_new_lengths():
+    """The judgements made early on and later, and the objects alive at intervals."""
+    layers = nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.Dropout(), nn.Linear(4, 4)
+    model, objects, judgements = abreast.parallel(nn.Sequential(*layers)), [], []
+    for length in range(20, 3020):
+        model(torch.randn(20 + length // 100, 60 + length % 100, 4)).sum().backward()
+        if length in (40, 500):
+            judgements.append(world.judgements)
+        if length % 250 == 0:
+            gc.collect()
+            objects.append(len(gc.get_objects()))
+    return {"objects": objects, "judgements": judgements}
+
+
 def unrolled():
     class Unrolled(nn.Module):
         def __init__(self):
@@ -100,6 +115,7 @@ found["batch norm"] = traffic_of(lambda: model(torch.randn(6, 4)).sum().backward
 
 found["peak"] = {"alone": peak(48, alone=True), "split": peak(48)}
 found["peak"] |= {rows: peak(rows, max_rows=4) for rows in (24, 96)}
+found["new lengths"] = over_new_lengths()
 gc.collect()
 gc.disable()
 found["objects left"] = objects_left_by(200)

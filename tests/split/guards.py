@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import abreast
 import numpy as np
@@ -71,6 +73,12 @@ def targets_of_a_large_result_by_rank():
     nn.functional.cross_entropy(scores, (torch.arange(90_000) + RANK) % 4 // 3 * RANK).backward()
 
 
+def one_wrong_label_of_many():
+    scores, labels = model_of()(torch.ones(90_000, 4)), torch.arange(90_000) % 4
+    labels[45_001] += RANK > 0
+    nn.functional.cross_entropy(scores, labels).backward()
+
+
 def loss_scaled_by_rank():
     (model_of(lambda m, x: m.layer(x).mean())(torch.ones(6, 4)) * (1 + RANK)).backward()
 
@@ -121,6 +129,24 @@ def native_code_run_whole():
     model(torch.ones(6, 4)).sum().backward()
 
 
+def native_code_that_hides_its_operations():
+    def forward(module, x):
+        hidden = module.layer(x)
+        with torch.no_grad():  # As in a Function that is written in C++.
+            return torch._C._nn.flatten_dense_tensors([hidden, hidden])
+
+    model_of(forward)(torch.ones(6, 4))
+
+
+def read_by_a_thread_that_was_not_handed_it():
+    shared, is_there = [], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(lambda: is_there.wait(60) and shared[0].numpy())
+        shared.append(model_of()(torch.ones(90_000, 4)).detach())
+        is_there.set()
+        reading.result()
+
+
 def split_along_no_dimension():
     model_of(split={"x": 2})(torch.ones(6, 4))
 
@@ -143,11 +169,14 @@ for case in (
     evaluation_on_the_lead,
     targets_by_rank,
     targets_of_a_large_result_by_rank,
+    one_wrong_label_of_many,
     loss_scaled_by_rank,
     rounding_drift,
     out_of_memory_on_one_worker,
     native_code,
     native_code_run_whole,
+    native_code_that_hides_its_operations,
+    read_by_a_thread_that_was_not_handed_it,
     split_along_no_dimension,
     changed_under_max_rows,
 ):

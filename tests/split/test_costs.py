@@ -47,3 +47,9 @@ def test_steps_leave_nothing_behind_even_without_the_garbage_collector(costs):
 def test_a_large_join_is_reported_with_its_line_and_size(costs):
     assert "`median` runs whole at costs.py:" in costs["large join"]
     assert "4.39 MiB" in costs["large join"]
+
+
+def test_new_shapes_are_not_judged_again_and_fill_no_memory(costs):
+    (early, late), objects = costs["new lengths"]["judgements"], costs["new lengths"]["objects"]
+    assert late == early
+    assert max(objects[6:]) < 1.05 * max(objects[:6])

@@ -24,6 +24,7 @@ def errors(request):
         ("branch_by_rank_inside", "differ in the operations that they ran"),
         ("targets_by_rank", "differ in the loss"),
         ("targets_of_a_large_result_by_rank", "differ in the loss"),
+        ("one_wrong_label_of_many", "differ in the loss"),
         ("loss_scaled_by_rank", "differ in the loss"),
         ("evaluation_on_the_lead", "worker 0: calling Net (evaluating)"),
     ],
@@ -48,6 +49,14 @@ def test_lack_of_memory_on_one_worker_is_raised_on_all_and_names_the_remedy(erro
 def test_native_code_that_reads_a_share_gets_an_error_whose_remedy_works(errors):
     assert "whole=['other']" in errors["native_code"]
     assert errors["native_code_run_whole"] == "no error"
+
+
+def test_no_gradient_is_dropped_without_a_word(errors):
+    assert "would lose its gradient" in errors["native_code_that_hides_its_operations"]
+
+
+def test_a_thread_that_finds_a_share_gets_an_error_and_no_hang(errors):
+    assert "another thread reads a result" in errors["read_by_a_thread_that_was_not_handed_it"]
 
 
 def test_a_dimension_that_an_argument_lacks_is_named(errors):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 make_wrapper = Tensor._make_wrapper_subclass
 # Native code that reads a wrapper's memory directly would otherwise follow a null pointer.
@@ -13,6 +14,7 @@ guard_memory = torch._C._set_throw_on_mutable_data_ptr
 no_torch_function = torch._C._disabled_torch_function_impl
 flatten = torch._C._nn.flatten_dense_tensors
 unflatten = torch._C._nn.unflatten_dense_tensors
+leaves_of = tree_leaves
 parse_to = torch._C._nn._parse_to
 attention_backend = torch._fused_sdp_choice
 safe_softmax = torch._safe_softmax

@@ -8,13 +8,13 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from abreast import _record
 from abreast._engine import meter
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError, OutOfStep
+from abreast._generators import set_states_of_process, states_of_process
 from abreast._place import workers
 from abreast._report import advise_on_memory
 from abreast._transport import Pending, connect
@@ -94,9 +94,9 @@ def _raise_everywhere(error: Exception | None) -> NoReturn:
     mine = b"" if error is None else pickle.dumps((type(error), str(error)))
     failures = connect().exchange(mine, "sharing a failure")
     source = next(rank for rank, failure in enumerate(failures) if failure)
-    progress = pickle.dumps((torch.get_rng_state().numpy(), dispatcher.cells_made))
+    progress = pickle.dumps((states_of_process(), dispatcher.cells_made))
     everyone = [pickle.loads(one) for one in connect().exchange(progress, "catching up")]
-    torch.set_rng_state(torch.from_numpy(everyone[source][0]))
+    set_states_of_process(everyone[source][0])
     dispatcher.restart(max(cells_made for _, cells_made in everyone))
     world.state_source = source
     if error is not None:

@@ -5,6 +5,7 @@ then sends what came of it and what it changed. So after each step all workers a
 script would be. If the first batch cannot be sent, every worker loads for itself instead.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from abreast import _record
 from abreast._errors import AbreastError
 from abreast._generators import swap_states
+from abreast._loader import upload
 from abreast._loader.changes import Watch
 from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
@@ -35,6 +37,7 @@ class LoadedByLead:
         self.pace = Pace(lambda: _remedy(source))
         self.unshared: set[Path] = set()
         self.given_up = False
+        self.uploads = upload.Uploads()
 
     def begin(self) -> Iterator[Any]:
         if self.given_up or not in_company():
@@ -71,11 +74,17 @@ class _Pass:
 
     def __next__(self) -> Any:
         if self._shared and in_company():
-            return self._loading.pace.timed(lambda: self._step(self._take, "loading a batch"))
+            return self._loading.pace.timed(self._next_together)
         if self._iterator is None:
             self._catch_up("its iterator was handed to another thread or process")
             self._shared = False
         return self._take()
+
+    def _next_together(self) -> Any:
+        batch = self._step(self._take, "loading a batch")
+        if upload.pays(link := connect()):
+            self._loading.uploads.begin(batch, link)
+        return batch
 
     def _start(self) -> None:
         self._iterator = iter(self._loading.source)
@@ -122,7 +131,8 @@ class _Pass:
             outcome = Outcome.of(call)
         if not has_followers:
             return outcome, b"", ""
-        pins = getattr(source, "pin_memory", False) is True
+        pins = upload.LARGE_BYTES if self._loading.uploads.is_sending else math.inf
+        pins = pins if getattr(source, "pin_memory", False) is True else 0
         try:
             news = outcome, watch.changes(parcels), perf_counter() - began
             return outcome, pack(news, parcels, pins=pins), ""

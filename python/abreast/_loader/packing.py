@@ -54,14 +54,14 @@ def pack(
     value: Any,
     parcels: list[comm.Parcel] | None = None,
     *,
-    pins: bool = False,
+    pins: float = 0,
     names: Mapping[int, Any] | None = None,
     max_bytes: float = float("inf"),
 ) -> bytes:
     """Raises `CannotSend` if it can't.
 
     Large blocks are added to `parcels`, which must be kept until all have unpacked. Objects whose
-    `id` is in `names` are sent by that name. With `pins`, pinned tensors arrive pinned.
+    `id` is in `names` are sent by that name. Pinned tensors of under `pins` bytes arrive pinned.
     """
     packer = _Packer(pins, names or {}, max_bytes)
     try:
@@ -105,7 +105,7 @@ class _Budget(io.BytesIO):
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, pins: bool, names: Mapping[int, Any], max_bytes: float) -> None:
+    def __init__(self, pins: float, names: Mapping[int, Any], max_bytes: float) -> None:
         self.body = _Budget(max_bytes)
         super().__init__(self.body, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[_Array] = []
@@ -136,7 +136,7 @@ class _Packer(pickle.Pickler):
         reaches = [(size - 1) * stride for size, stride in zip(value.shape, strides, strict=True)]
         low = start + sum(reach for reach in reaches if reach < 0)
         high = start + sum(reach for reach in reaches if reach > 0) + value.itemsize
-        pinned = self._pins and isinstance(value, Tensor) and value.is_pinned()
+        pinned = value.nbytes < self._pins and isinstance(value, Tensor) and value.is_pinned()
         return _Array(value.dtype, tuple(value.shape), strides, start, low, high, pinned)
 
 

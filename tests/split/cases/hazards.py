@@ -1,6 +1,9 @@
 """What is free beneath autograd and must be kept right above it: aliases, hooks, Functions, code
 that goes round `__torch_function__`, and workers whose backwards could differ."""
 
+from contextlib import nullcontext
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -298,3 +301,37 @@ def case_backward_that_raises_leaves_no_bucket_half_full(wrap):
         return model(rows(7, 4), False).sin().mean()
 
     return train(model, loss)
+
+
+def case_stock_layers_that_are_changed_after_some_steps(wrap):
+    """Rust calls such a layer's function itself, for only as long as nothing stands between."""
+    layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4)
+    model, found = wrap.model(nn.Sequential(*layers).double()), {}
+    _, relu, linear, gelu, norm = layers
+    halve = lambda module, _, out: out / 2 if module is norm else None  # noqa: E731
+    changes = {
+        "nothing": nullcontext,
+        "hook": lambda: linear.register_forward_hook(lambda *given: given[2] + 1),
+        "pre-hook": lambda: gelu.register_forward_pre_hook(lambda _, args: args[0].flip(0)),
+        "global hook": lambda: nn.modules.module.register_module_forward_hook(halve),
+        "own forward": lambda: patch.object(relu, "forward", torch.sin),
+        "class's forward": lambda: patch.object(nn.GELU, "forward", lambda _, x: x.cos()),
+        "functional": lambda: patch.object(F, "layer_norm", lambda x, *_: x * 3),
+        "setting": lambda: patch.object(gelu, "approximate", "tanh"),
+        "tensor method": lambda: patch.object(torch.Tensor, "mul", torch.Tensor.add),
+    }
+    model.register_forward_hook(lambda *given: given[2].mul(3))
+    for name, change in changes.items():
+        for _ in range(2):
+            model(rows(7, 4))
+        with change():
+            found[name] = model(rows(7, 4))
+    return found
+
+
+@unsplit
+def case_results_without_elements(wrap):
+    def use(h):
+        return h + h.T.repeat(0, 2).sum() + h.repeat(2, 0).sum()
+
+    return fit(wrap, between(use), 7, 4)

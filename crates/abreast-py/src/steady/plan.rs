@@ -20,6 +20,8 @@ type Few<'py> = SmallVec<[Object<'py>; 6]>;
 enum Output {
     /// The result itself.
     Kept,
+    /// The same, but it took the place of the call's own, and so must be made each time.
+    Replaced,
     /// The operand at this position.
     Operand(usize),
     /// A new share on that operand's cell.
@@ -214,11 +216,15 @@ impl Plan {
 /// A kernel's choice of dtype and memory format can depend on more than its arguments.
 fn fit(front: &Front, outputs: &[Output], results: &[Object<'_>]) -> PyResult<bool> {
     for (output, rows) in outputs.iter().zip(results) {
-        let py = rows.py();
-        if let Output::Fresh(_, stride, dtype) = output
-            && !(front.dtype.of(rows)?.is(dtype)
-                && front.stride.bind(py).call1((rows,))?.eq(stride)?)
-        {
+        let fits = match output {
+            Output::Fresh(_, stride, dtype) => {
+                front.dtype.of(rows)?.is(dtype)
+                    && front.stride.bind(rows.py()).call1((rows,))?.eq(stride)?
+            }
+            Output::Replaced => false,
+            _ => true,
+        };
+        if !fits {
             return Ok(false);
         }
     }
@@ -238,7 +244,10 @@ fn describe<'py>(
     }
     let output = |((operand, spec, is_ready), rows): (Described<'py>, &Object<'py>)| {
         let py = rows.py();
-        let Some(spec) = spec else { return Ok(operand.map_or(Output::Kept, Output::Operand)) };
+        let Some(spec) = spec else {
+            let itself = if is_ready { Output::Kept } else { Output::Replaced };
+            return Ok(operand.map_or(itself, Output::Operand));
+        };
         let arguments = wrapper_arguments(dispatcher.front()?.share.bind(py), &spec)?.unbind();
         let wrapper = Wrapper { spec: spec.unbind(), arguments };
         if let Some(operand) = operand {
@@ -255,7 +264,7 @@ impl Output {
     fn wrap<'py>(&self, operands: &Operands<'_, 'py>, rows: Object<'py>) -> PyResult<Object<'py>> {
         let (py, dispatcher) = (rows.py(), operands.dispatcher);
         let (cell, Wrapper { spec, arguments }) = match self {
-            Self::Kept => return Ok(rows),
+            Self::Kept | Self::Replaced => return Ok(rows),
             Self::Operand(position) => return Ok(operands.given[*position].clone()),
             Self::View(position, wrapper) => {
                 (dispatcher.front()?.cell.of(&operands.given[*position])?.cast_into()?, wrapper)

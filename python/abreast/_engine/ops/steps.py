@@ -89,6 +89,8 @@ class Step:
             return rows, (same, None, True)
         if rows.size(layout.dim) != layout.local_size:
             raise AssertionError(f"{self.name} gave {rows.shape}, not rows along {layout}")
+        if not rows.numel():  # It has no memory to divide, and joining it is no collective.
+            return crossings.gather(rows, layout), (None, None, False)
 
         size = list(rows.shape)
         size[layout.dim] = layout.whole_size

@@ -33,7 +33,12 @@ def rehearse(request: Request, cuts: Sequence[Layout | None], call: Any) -> list
     fewest = min(cut.whole_size for cut in cuts if cut)
     geometries = [(t.shape, t.stride(), t.dtype, t.device) for t in request.tensors]
     device = geometries[0][3]
-    with on_the_side(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    others: Any = (
+        {"devices": []}
+        if device.type == "cpu"
+        else {"devices": [device], "device_type": device.type}
+    )
+    with on_the_side(), torch.random.fork_rng(**others):
         operands = [
             _blank(*geometry, cut, 2 * cut.whole_size // fewest if cut else 0)
             if cut or isinstance(tensor, Share)

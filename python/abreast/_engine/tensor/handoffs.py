@@ -4,14 +4,8 @@ Only the script's own thread can enter a collective, so this is the last moment 
 """
 
 import functools
-import multiprocessing.pool
-import multiprocessing.process
-import multiprocessing.queues
-import queue
 import sys
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,22 +15,23 @@ from torch import Tensor, nn
 from abreast._engine.tensor.joining import join
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import dispatcher, kept_apart_by
+from abreast._imports import after_import
 
 # From a process to its arguments, a dataset, the one that this wraps, its tensors and each of them.
 _MOST_DEPTH = 6
 _MOST_ITEMS = 256
 _MOST_OBJECTS = 4096
 
-_HANDOFFS: dict[Any, str] = {
-    threading.Thread: "start",
-    multiprocessing.process.BaseProcess: "start",
-    ThreadPoolExecutor: "submit",
-    ProcessPoolExecutor: "submit",
-    multiprocessing.pool.Pool: (
+_HANDOFFS = {
+    "threading.Thread": "start",
+    "multiprocessing.process.BaseProcess": "start",
+    "concurrent.futures.thread.ThreadPoolExecutor": "submit",
+    "concurrent.futures.process.ProcessPoolExecutor": "submit",
+    "multiprocessing.pool.Pool": (
         "apply_async map map_async starmap starmap_async imap imap_unordered"
     ),
-    queue.Queue: "put",
-    multiprocessing.queues.Queue: "put",
+    "queue.Queue": "put",
+    "multiprocessing.queues.Queue": "put",
 }
 
 
@@ -80,9 +75,16 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
 
 
 def install() -> None:
-    for kind, names in _HANDOFFS.items():
-        for name in names.split():
-            setattr(kind, name, _joining_first(getattr(kind, name), name == "start"))
+    """It imports none of them: the executors refuse that once the main thread has ended."""
+    for path, names in _HANDOFFS.items():
+        module, _, kind = path.rpartition(".")
+        after_import(module, functools.partial(_patch, kind, names))
+
+
+def _patch(kind: str, names: str, module: ModuleType) -> None:
+    owner = getattr(module, kind)
+    for name in names.split():
+        setattr(owner, name, _joining_first(getattr(owner, name), name == "start"))
 
 
 def _joining_first(method: Any, hands_itself_over: bool) -> Any:

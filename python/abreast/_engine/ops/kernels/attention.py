@@ -71,13 +71,21 @@ def _with_dropout(
     arguments: Any = *operands, dropout_p, is_causal
     backend = _MATH if query.is_cpu else attention_backend(*arguments, **options)
     if backend != _MATH:
-        stream = draws.fused_attention(query.device, draw, backend)
-    elif world.independent_draws:
-        stream = draws.own_stream(draws.generator_of(query.device))
-    else:
+        with draws.fused_attention(query.device, draw, backend, is_padded=True):
+            if not (ahead := draws.rows_ahead(draw, backend)):
+                return _fused(*arguments, **options)
+            padded = (_after_rows(ahead, tensor, query) for tensor in operands)
+            return _fused(*padded, dropout_p, is_causal, **options)[ahead:].clone()
+    if not world.independent_draws:
         return _step_by_step(draw, *arguments, **options)
-    with stream:
+    with draws.own_stream(draws.generator_of(query.device)):
         return _fused(*arguments, **options)
+
+
+def _after_rows(count: int, tensor: Tensor | None, query: Tensor) -> Tensor | None:
+    if tensor is None or tensor.ndim < query.ndim or len(tensor) < len(query):
+        return tensor
+    return torch.cat([*[tensor.detach()[:1]] * count, tensor])
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

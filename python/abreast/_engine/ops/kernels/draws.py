@@ -168,12 +168,25 @@ def _attend(op: Operation, scores: WholeDraw, backend: int, /, *args: Any, **kwa
         return op.func(*args, **kwargs)
 
 
+def _offsets_a_row(scores: WholeDraw, backend: int) -> int:
+    a_head = _OFFSETS_A_HEAD if backend == _FLASH else math.prod(scores.size[-2:])
+    return math.prod(scores.size[1:-2]) * a_head
+
+
+def rows_ahead(scores: WholeDraw, backend: int) -> int:
+    """How many rows before this worker's first there is one at which a generator can start."""
+    period = _OFFSETS_A_STEP // math.gcd(_offsets_a_row(scores, backend), _OFFSETS_A_STEP)
+    return scores.cut.first_row % period if backend in (_FLASH, _EFFICIENT) else 0
+
+
 @contextmanager
-def fused_attention(device: torch.device, scores: WholeDraw, backend: int) -> Iterator[None]:
+def fused_attention(
+    device: torch.device, scores: WholeDraw, backend: int, is_padded: bool = False
+) -> Iterator[None]:
     """Around a kernel that draws by itself. The generator is left where one device's would be.
 
     Two of the kernels count their draws from the generator's offset, row after row. Started at
-    this worker's first row, they give the plain script's masks.
+    this worker's first row, or padded by `rows_ahead`, they give the plain script's masks.
     """
     generator, cut = generator_of(device), scores.cut
     if generator.device.type == "cpu":
@@ -181,21 +194,19 @@ def fused_attention(device: torch.device, scores: WholeDraw, backend: int) -> It
         with own_stream(generator):
             yield
         return
-    a_head = _OFFSETS_A_HEAD if backend == _FLASH else math.prod(scores.size[-2:])
-    a_row, start = math.prod(scores.size[1:-2]) * a_head, generator.get_offset()
-    lines_up = all(count * a_row % _OFFSETS_A_STEP == 0 for count in cut.counts[:-1])
+    a_row, start = _offsets_a_row(scores, backend), generator.get_offset()
+    lines_up = is_padded or all(count * a_row % _OFFSETS_A_STEP == 0 for count in cut.counts[:-1])
     try:
         if backend in (_FLASH, _EFFICIENT) and lines_up and cut[:2] == (0, 1):
-            generator.set_offset(start + cut.first_row * a_row)
+            generator.set_offset(start + (cut.first_row - rows_ahead(scores, backend)) * a_row)
             yield
         else:
             note_fused_dropout("attention")
             with own_stream(generator):
                 yield
     finally:
-        generator.set_offset(
-            start + scores.size[0] * a_row + -scores.size[0] * a_row % _OFFSETS_A_STEP
-        )
+        taken = scores.size[0] * a_row
+        generator.set_offset(start + taken + -taken % _OFFSETS_A_STEP)
 
 
 def note_fused_dropout(kernel: str) -> None:
