@@ -50,6 +50,12 @@ def test_fused_kernels_and_streams(on_gpus, workers, tmp_path):
     assert_all_same(tmp_path, workers)
 
 
+def test_the_same_through_nccl_even_on_one_card(on_gpus, tmp_path):
+    script = HERE / "as_if_apart.py", TESTS / "sameness.py"
+    assert "route: NCCL" in on_gpus(2, *script, "--into", tmp_path, HERE / "cuda_cases.py").stdout
+    assert_all_same(tmp_path, 2)
+
+
 def test_the_collectives_under_torchrun(cards, tmp_path):
     script, workers = TESTS / "launchers/engine_cases.py", min(max(cards, 2), 3)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

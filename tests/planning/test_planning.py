@@ -35,8 +35,8 @@ def plain(tmp_path_factory):
     return json.loads((folder / "result.json").read_text())
 
 
-# A step has three calls, and the generator's graph awaits its backward at the last of them. It holds
-# rows, so the workers stay until it has run.
+# A step has three calls, and the generator's graph awaits its backward at the last of them. It
+# holds rows, so the workers stay until it has run.
 @pytest.mark.parametrize(
     ("plan", "steps_together"), [("3,4:5+1+2,9:1", 3), ("2,6:1", 2)], ids=["shifted", "held up"]
 )

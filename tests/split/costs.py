@@ -5,17 +5,25 @@ import gc
 import io
 import json
 import weakref
+from functools import lru_cache
 
 import abreast
 import torch
 import torch.nn.functional as F
 from abreast._engine import peers
+from abreast._engine.ops import dispatch
+from abreast._engine.tensor import layout
 from abreast._engine.world import world
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 VOCABULARY = 6000
+
+# The real limits take thousands of shapes to reach.
+dispatch._MOST_PLANS = 200
+for name in ("_interned", "_whole_spec"):
+    setattr(layout, name, lru_cache(50)(getattr(layout, name).__wrapped__))
 
 
 def language_model(**options):
@@ -77,12 +85,11 @@ def over_new_lengths():
     """The judgements made early on and later, and the objects alive at intervals."""
     layers = nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.Dropout(), nn.Linear(4, 4)
     model, objects, judgements = abreast.parallel(nn.Sequential(*layers)), [], []
-    for length in range(20, 3020):
-        model(torch.randn(20 + length // 100, 60 + length % 100, 4)).sum().backward()
-        if length in (40, 500):
+    for length in range(20, 500):
+        model(torch.randn(6, length, 4)).sum().backward()
+        if length in (30, 499):
             judgements.append(world.judgements)
-        if length % 250 == 0:
-            gc.collect()
+        if length % 80 == 0:
             objects.append(len(gc.get_objects()))
     return {"objects": objects, "judgements": judgements}
 
@@ -115,9 +122,9 @@ found["batch norm"] = traffic_of(lambda: model(torch.randn(6, 4)).sum().backward
 
 found["peak"] = {"alone": peak(48, alone=True), "split": peak(48)}
 found["peak"] |= {rows: peak(rows, max_rows=4) for rows in (24, 96)}
-found["new lengths"] = over_new_lengths()
 gc.collect()
 gc.disable()
+found["new lengths"] = over_new_lengths()
 found["objects left"] = objects_left_by(200)
 
 model = language_model()

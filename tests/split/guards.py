@@ -133,7 +133,7 @@ def native_code_that_hides_its_operations():
     def forward(module, x):
         hidden = module.layer(x)
         with torch.no_grad():  # As in a Function that is written in C++.
-            return torch._C._nn.flatten_dense_tensors([hidden, hidden])
+            return torch._C._dispatch_call_boxed(torch.ops.aten.tanh.default._handle, hidden)
 
     model_of(forward)(torch.ones(6, 4))
 

@@ -92,6 +92,8 @@ class _Front(Protocol):
     plan: Callable[..., Any]
     """Gives a `Plan`, or a function, for (function, args, kwargs)."""
     stand_in: Callable[[Any], Any]
+    most_plans: int
+    """Beyond so many, it forgets them all."""
 
 @final
 class Dispatcher:

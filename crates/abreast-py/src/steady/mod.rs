@@ -83,6 +83,7 @@ pub struct Front {
     table_for: Py<PyAny>,
     plan: Py<PyAny>,
     stand_in: Py<PyAny>,
+    most_plans: u64,
 }
 
 /// Runs the calls on shares of one worker, and counts what the workers later compare.
@@ -103,9 +104,6 @@ pub struct Dispatcher {
     plans_kept: AtomicU64,
     own_nanos: AtomicU64,
 }
-
-/// Shapes that never repeat must not fill the memory. A model needs about a hundred for a shape.
-const MOST_PLANS: u64 = 4096;
 
 #[pymethods]
 impl Dispatcher {
@@ -345,7 +343,7 @@ impl Dispatcher {
         let way = self.front()?.plan.bind(py).call1((func, args, named))?;
         if let Some(key) = key {
             table.keep(key, &way);
-            if self.plans_kept.fetch_add(1, Relaxed) >= MOST_PLANS {
+            if self.plans_kept.fetch_add(1, Relaxed) >= self.front()?.most_plans {
                 self.forget_plans(py);
             }
         }

@@ -24,7 +24,7 @@ from abreast._report import note, script_line
 
 _NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
 _RUNS_WHOLE = {
-    OTHER_THREAD: "it is made from another thread; those of the thread that called `parallel` split",
+    OTHER_THREAD: "it is made from another thread; those of the thread that ran `parallel` split",
     TRANSFORMED: "it is made under a `torch.func` transform; `torch.autograd.grad` would split",
 }
 

@@ -26,6 +26,8 @@ from abreast._engine.world import dispatcher, kept_apart_by
 from abreast._native.steady import Method, Table
 from abreast._place import alone_now
 
+# Shapes that never repeat must not fill the memory. A transformer needs 50 for each length.
+_MOST_PLANS = 1 << 15
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow eq ne lt le gt ge and or xor"
 # Besides pointwise operations, those whose plan is the same for any number that they are given.
@@ -151,6 +153,7 @@ def connect() -> None:
         table_for=table_for,
         plan=plan,
         stand_in=stand_ins.stand_in,
+        most_plans=_MOST_PLANS,
     )
     dispatcher.connect(front)
     for name, func in _METHODS.items():

@@ -193,7 +193,7 @@ class Spec:
         )
 
 
-_MOST_SPECS = 4096
+_MOST_SPECS = 1 << 14
 
 
 def spec_of(
