@@ -1,4 +1,5 @@
-"""The collectives and bytes of one steady step, with a GPU's buckets. Prints one JSON line."""
+"""A steady step's collectives and bytes, with a GPU's buckets, and the seconds that abreast itself
+takes of the host. Prints one JSON line."""
 
 import json
 import sys
@@ -6,7 +7,7 @@ import sys
 from models import WORKLOADS
 
 import abreast
-from abreast._engine import peers
+from abreast._engine import meter, peers
 from abreast._engine.grads import buckets
 
 buckets.BUCKET_BYTES[True] = buckets.BUCKET_BYTES[False]
@@ -18,12 +19,10 @@ for name in sys.argv[1:] or WORKLOADS:
     for _ in range(5):  # The quietest is one without a periodic check.
         model.zero_grad()
         peers.traffic.clear()
+        meter.current = measured = meter.Meter(on_gpu=False)
         loss_fn(model(x), y).backward()
-        steps.append(
-            [
-                sum(peers.traffic[k + end] for k in ("sum", "gather", "exchange"))
-                for end in ("", " bytes")
-            ]
-        )
-    found[name] = min(steps)
+        kinds = "sum", "gather", "exchange"
+        counts = [sum(peers.traffic[kind + end] for kind in kinds) for end in ("", " bytes")]
+        steps.append([*counts, measured.own])
+    found[name] = [min(column) for column in zip(*steps, strict=True)]
 print(json.dumps(found))

@@ -90,6 +90,7 @@ def over_new_lengths():
         if length in (30, 499):
             judgements.append(world.judgements)
         if length % 80 == 0:
+            gc.collect()
             objects.append(len(gc.get_objects()))
     return {"objects": objects, "judgements": judgements}
 
@@ -122,9 +123,9 @@ found["batch norm"] = traffic_of(lambda: model(torch.randn(6, 4)).sum().backward
 
 found["peak"] = {"alone": peak(48, alone=True), "split": peak(48)}
 found["peak"] |= {rows: peak(rows, max_rows=4) for rows in (24, 96)}
+found["new lengths"] = over_new_lengths()
 gc.collect()
 gc.disable()
-found["new lengths"] = over_new_lengths()
 found["objects left"] = objects_left_by(200)
 
 model = language_model()

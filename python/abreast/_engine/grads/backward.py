@@ -27,7 +27,10 @@ def run(
     *more: Any,
     **options: Any,
 ) -> Any:
-    if world.is_recomputing:
+    is_last_worker = len(world.speeds) == 1 and not world.has_chunks
+    if world.is_recomputing or (
+        is_last_worker and not any(map(_is_share, (*outputs, *grads, *inputs)))
+    ):
         return engine(outputs, grads, keeps_graph, creates_graph, inputs, *more, **options)
     whole = [_plain(output) for output in outputs if not is_cut(output)]
     outputs, grads = (
@@ -47,6 +50,10 @@ def run(
     is_apart = not dispatcher.is_here() or kept_apart_by() not in (None, TRANSFORMED)
     result = run_engine() if is_apart else _together(run_engine, whole, stores and not inputs)
     return result if stores or not any(found) else tuple(map(_gradient_of, inputs, found, result))
+
+
+def _is_share(value: Any) -> bool:
+    return issubclass(type(value), Share)
 
 
 def _plain(value: Any) -> Any:
