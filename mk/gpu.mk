@@ -6,7 +6,7 @@ RAY := $(VENV)/ray
 
 ## Run the GPU tests and benchmarks on whatever cards are free.
 gpu-check: setup
-	$(BIN)/abreast doctor --devices gpu --trial gpu-check.json
+	$(BIN)/abreast doctor --devices gpu --share-devices --trial gpu-check.json
 	$(BIN)/pytest -m gpu -rs --capture=no tests/gpu
 
 ## As root on Debian: install Slurm, MPICH and Ray, and test under them and across two hosts.

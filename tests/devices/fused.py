@@ -20,7 +20,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 def choose(query, key, value, mask=None, p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
     is_half = query.itemsize == 2
-    if query.ndim != 4 or query.itemsize == 8 or not query.numel():
+    if query.ndim != 4 or query.itemsize == 8 or not query.numel() or len(query) != len(key):
         return SDPBackend.MATH.value
     if is_half and mask is None and cuda.flash_sdp_enabled():
         return SDPBackend.FLASH_ATTENTION.value

@@ -29,6 +29,7 @@ import cuda_cases
 import sameness
 
 NEED_CUDA = {"autocast", "a_side_stream", "a_gradient_scaler", "buckets_that_start_during_backward"}
+NEED_CUDA |= {"weights_on_two_streams", "batch_norm_of_a_transposed_input_without_cudnn"}
 FAULTS = {
     "cudnn_attention_with_a_mask_that_is_whole": patch.object(layout, "_ALIGNMENT", 1),
     "a_copy_to_the_host_that_does_not_block": patch.object(conversions, "_at_once", lambda _: None),

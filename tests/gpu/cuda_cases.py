@@ -118,7 +118,7 @@ def case_cudnn_attention(wrap):
 
 
 def case_the_draws_after_cudnn_attention_with_dropout(wrap):
-    found = attend(wrap, SDPBackend.CUDNN_ATTENTION, torch.bfloat16, 0.3)
+    found = attend(wrap, SDPBackend.CUDNN_ATTENTION, torch.bfloat16, 0.25)
     return {name: value for name, value in found.items() if "draws" in name}
 
 
@@ -199,3 +199,58 @@ def case_a_table_outside_the_model_has_the_leads_bits(wrap):
     is_plain = model._compiled_call_impl is None
     is_the_leads = is_plain or torch.equal(grad, abreast.once(lambda: grad))
     return {"grad": grad, "is the lead's": is_the_leads}
+
+
+@within(0 if DEVICE == "cuda" else 1e-2)  # The simulated device rounds its scalars.
+def case_dropout_in_half_precision_before_a_change_in_place(wrap):
+    class Residual(nn.Linear):
+        def forward(self, x):
+            x = x * self.bias
+            x += F.dropout(x, 0.1)
+            return x
+
+    x = torch.ones(6, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    out = wrap.model(Residual(64, 64).to(DEVICE, torch.bfloat16))(x)
+    (out * torch.randn_like(out)).sum().backward()
+    return {"out": out, "grad": x.grad}
+
+
+@within(1e-5)
+def case_keys_that_all_rows_share(wrap):
+    class Lookup(Attention):
+        def forward(self, x):
+            query = self.project(x)[..., :16].unsqueeze(1)
+            memory = self.project.weight[None, None, :8, :16]
+            return F.scaled_dot_product_attention(query, memory, memory, dropout_p=0.25)
+
+    model = wrap.model(Lookup(0, is_masked=False).to(DEVICE))
+    return {"out": model(torch.randn(4, 8, 64, device=DEVICE)), "next draws": draws()}
+
+
+def case_weights_on_two_streams(wrap):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(512, 512), nn.Linear(512, 512)
+
+        def forward(self, x):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                right = self.right(x).tanh()
+            left = self.left(x).tanh()
+            torch.cuda.current_stream().wait_stream(side)
+            return left * right
+
+    side = torch.cuda.Stream()
+    make_input = lambda: torch.randn(4096, 512, dtype=torch.float64, device=DEVICE)  # noqa: E731
+    return train(wrap, Branches().double(), make_input)
+
+
+@within(2e-2)
+def case_batch_norm_of_a_transposed_input_without_cudnn(wrap):
+    class Turned(nn.Linear):
+        def forward(self, x):
+            out = F.batch_norm(super().forward(x).mT, None, None, training=True).mT
+            return F.dropout(out.view(len(x), -1))
+
+    return train(wrap, Turned(9, 8), lambda: images(dtype=torch.float32)[:, 0], steps=1)

@@ -123,6 +123,12 @@ found["batch norm"] = traffic_of(lambda: model(torch.randn(6, 4)).sum().backward
 
 found["peak"] = {"alone": peak(48, alone=True), "split": peak(48)}
 found["peak"] |= {rows: peak(rows, max_rows=4) for rows in (24, 96)}
+model = unrolled()
+for _ in range(2):  # The second call has its plans.
+    with torch.autocast("cpu"), PeakMemory() as memory:
+        loss = model(torch.randn(6, 8))
+        found["copies of a weight"] = sum(s.nbytes() == 8 * 8 * 2 for s in memory.alive)
+    loss.backward()
 found["new lengths"] = over_new_lengths()
 gc.collect()
 gc.disable()

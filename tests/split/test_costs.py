@@ -27,6 +27,10 @@ def test_a_weight_used_ten_times_is_summed_once(costs):
     assert costs["unrolled"]["sum bytes"] == 4 * (8 * 8 + 8 + 1)
 
 
+def test_and_autocast_converts_it_once(costs):
+    assert costs["copies of a weight"] == 1
+
+
 def test_batch_norm_costs_one_exchange_each_way(costs):
     # Besides those, the output is joined and the linear layer's gradients are summed.
     assert (costs["batch norm"]["gather"], costs["batch norm"]["sum"]) == (2, 2)

@@ -15,6 +15,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 flatten = torch._C._nn.flatten_dense_tensors
 unflatten = torch._C._nn.unflatten_dense_tensors
 leaves_of = tree_leaves
+multiply_all = torch._foreach_mul_
 parse_to = torch._C._nn._parse_to
 attention_backend = torch._fused_sdp_choice
 safe_softmax = torch._safe_softmax
@@ -31,6 +32,17 @@ FIELDS = {"version": _MEMBERS["_version"], **{name: _MEMBERS[name] for name in _
 
 _DATA = _MEMBERS["data"]
 set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+
+
+def takes_cudnn_batch_norm(x: Tensor, *per_channel: Tensor | None) -> bool:
+    private: Any = torch._C
+    if any(tensor is None for tensor in per_channel[:2]):
+        return False
+    with no_overrides():
+        weight, bias, *running = per_channel
+        running = [weight if tensor is None else tensor for tensor in running]
+        backend = private._select_batch_norm_backend(x, weight, bias, *running, True, 1e-5)
+    return backend != private._BatchNormBackend.Native
 
 
 def has_hooks(leaf: Tensor) -> bool:

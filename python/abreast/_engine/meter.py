@@ -67,6 +67,9 @@ class Meter:
         self.counted: dict[object, _Counted] = {}
         self.in_calls = self.in_backwards = self.own = 0.0
         """Seconds in all the steps that `counted` has seen, without their collectives."""
+        self.waits: list[tuple[Any, Any]] = []
+        """On a GPU, the events around each collective that are not counted yet."""
+        self.exchange = 0.0
         self.restart()
 
     def restart(self) -> None:
@@ -82,6 +85,8 @@ class Meter:
     def now(self) -> float:
         if self.on_gpu:
             torch.cuda.synchronize()
+            self.exchange += sum(start.elapsed_time(end) for start, end in self.waits) / 1e3
+            self.waits.clear()
         return perf_counter()
 
     def count(self, step: Any, func: Any, args: Sequence[Any], kwargs: Any) -> None:
@@ -98,11 +103,15 @@ class Meter:
         counted.calls += 1
 
     def collective(self, call: Callable[..., Any], *args: Any) -> Any:
-        began = perf_counter()
+        """A GPU's host only enqueues one, so there it is the stream's wait that counts."""
+        began = _mark_stream() if self.on_gpu else perf_counter()
         try:
             return call(*args)
         finally:
-            self.exchange += perf_counter() - began
+            if self.on_gpu:
+                self.waits.append((began, _mark_stream()))
+            else:
+                self.exchange += perf_counter() - began
 
     @contextmanager
     def timing(self, is_backward: bool) -> Iterator[None]:
@@ -150,11 +159,19 @@ class Meter:
         times: list[float] = []
         device, dtype = tensors[0].device.type, counted.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None):
+            if self.on_gpu:
+                counted.func(*args, **kwargs)  # cuDNN searches or plans for each new shape.
             while len(times) < _MOST_REPEATS and sum(times) < _LONG_SECONDS:
                 began = self.now()
                 counted.func(*args, **kwargs)
                 times.append(self.now() - began)
         return min(times)
+
+
+def _mark_stream() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 current: Meter | None = None

@@ -106,7 +106,7 @@ class Uploads:
         """A collective."""
         moved = self._end()
         large = {n: t for n, t in _large_in(batch).items() if self.misses[n] < _MOST_MISSES}
-        due = {n: (t.shape, t.dtype, moved[n]) for n, t in large.items() if n in moved}
+        due = {n: (t.shape, t.dtype, moved[n].type) for n, t in large.items() if n in moved}
         votes = link.exchange(repr(due).encode(), "sending a batch to the GPUs")
         self.is_sending = bool(due) and len(set(votes)) == 1
         for place, tensor in large.items():

@@ -59,6 +59,7 @@ class _Front(Protocol):
     guard_memory: Callable[[Any], None]
     is_grad_enabled: Callable[[], bool]
     is_transforming: Callable[[], bool]
+    is_autocasting: Callable[[], bool]
     has_modes: Callable[[], bool]
     """Whether a `TorchFunctionMode` would see a call."""
     bind: Callable[[Any, Any], Any]

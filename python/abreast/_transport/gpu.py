@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from abreast._errors import AbreastError
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from abreast._transport.group import Group
+    from abreast._transport.group import Agree, Group
 
 THROUGH_HOST = "host memory"
 _LARGE = 1 << 18
@@ -60,9 +61,9 @@ class WithGpus(Transport):
 
     def _start_sum(self, tensors: Sequence[Tensor], tag: str, widens: bool) -> Pending:
         if tensors and self._is_direct(tensors[0]):
-            call = agreed.describe_sum(tensors, tag)
-            if group := self._agree(tag, call, tensors[0].device):
-                return group.start_sum(tensors, widens)
+            agree = self._agreement(tag, agreed.describe_sum(tensors, tag), tensors[0].device)
+            if self._group:
+                return self._group.start_sum(tensors, widens, agree)
         return self.host.start_sum(tensors, tag)
 
     def gather(
@@ -70,15 +71,16 @@ class WithGpus(Transport):
     ) -> None:
         if self._is_direct(into):
             call = agreed.describe_gather(local, into, outer, counts, self.rank, tag)
-            if group := self._agree(tag, call, into.device):
-                return group.gather(local, into, outer, counts)
+            agree = self._agreement(tag, call, into.device)
+            if self._group:
+                return self._group.gather(local, into, outer, counts, agree)
         return self.host.gather(local, into, outer, counts, tag)
 
     def broadcast(self, tensor: Tensor, tag: str, root: int = 0) -> None:
         if self._is_direct(tensor):
-            call = agreed.describe_broadcast(tensor, root)
-            if group := self._agree(tag, call, tensor.device):
-                return group.broadcast(tensor, root)
+            agree = self._agreement(tag, agreed.describe_broadcast(tensor, root), tensor.device)
+            if self._group:
+                return self._group.broadcast(tensor, root, agree)
         return self.host.broadcast(tensor, tag, root)
 
     def exchange(self, message: bytes, tag: str) -> list[bytes]:
@@ -121,11 +123,13 @@ class WithGpus(Transport):
     def _is_direct(self, tensor: Tensor) -> bool:
         return self.route != THROUGH_HOST and tensor.device.type == self._kind
 
-    def _agree(self, tag: str, call: str, device: torch.device) -> Group | None:
-        self.host.barrier(f"{tag}, a {call} on the GPU")
+    def _agreement(self, tag: str, call: str, device: torch.device) -> Agree:
+        """The hosts' meeting for one collective. The first finds the route."""
+        agree = partial(self.host.barrier, f"{tag}, a {call} on the GPU")
         if not self.route:
+            agree()
             self._start(device)
-        return self._group
+        return agree
 
     def _start(self, device: torch.device) -> None:
         import torch.distributed as dist

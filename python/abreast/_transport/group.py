@@ -69,16 +69,30 @@ def gloo(store: dist.Store, rank: int, workers: int, address: str) -> Any:
     return backend
 
 
+Agree = Callable[[], None]
+
+
+def _agreed() -> None:
+    """For a caller that has seen to it."""
+
+
 class Group:
-    """Collectives on `device`. A tensor that is elsewhere travels through a copy there."""
+    """Collectives on `device`. A tensor that is elsewhere travels through a copy there.
+
+    Each calls `agree` once it has all the memory that it needs. The engines pair collectives by
+    their order alone, so none may be begun that another worker then fails to begin.
+    """
 
     def __init__(self, backend: Any, device: torch.device, wait: Wait = dist.Work.wait) -> None:
         self.backend, self.device, self.wait = backend, device, wait
 
-    def start_sum(self, tensors: Sequence[Tensor], widens: bool = True) -> Pending:
+    def start_sum(
+        self, tensors: Sequence[Tensor], widens: bool = True, agree: Agree = _agreed
+    ) -> Pending:
         """Unless it `widens`, half precision travels and is summed as it is."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
         if not tensors:
+            agree()
             return _Sum(self.wait, None, None, [])
         dtype = tensors[0].dtype
         dtype = _summed_as(dtype) if widens or dtype not in _HALVES else dtype
@@ -88,34 +102,42 @@ class Group:
             else:
                 bucket = torch.cat([t.reshape(-1) for t in tensors]).to(self.device, dtype)
             reals = torch.view_as_real(bucket) if dtype.is_complex else bucket
+            agree()
             return _Sum(self.wait, self.backend.allreduce([reals]), bucket, tensors)
 
-    def gather(self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int]) -> None:
+    def gather(
+        self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int], agree: Agree = _agreed
+    ) -> None:
         if not into.numel():
+            agree()
             return
         with unobserved():
             whole = into if self._is_at_hand(into) else self._room_for(into)
             own, sizes = _bytes(self._at_hand(local)), [n * into.itemsize for n in counts]
             if outer == 1 and len(set(sizes)) == 1:
+                agree()
                 self.wait(self.backend._allgather_base(_bytes(whole), own))
             else:
                 # The engines want equal sizes, so each part is padded to the largest.
                 parts = own.new_empty((len(sizes), outer * max(sizes)))
                 padded = own.new_empty(outer * max(sizes))
                 padded[: len(own)] = own
+                agree()
                 self.wait(self.backend._allgather_base(parts.view(-1), padded))
                 rows = [p[: outer * n].view(outer, n) for p, n in zip(parts, sizes, strict=True)]
                 torch.cat(rows, dim=1, out=_bytes(whole).view(outer, -1))
             if whole is not into:
                 into.data.copy_(whole)
 
-    def broadcast(self, tensor: Tensor, root: int) -> None:
+    def broadcast(self, tensor: Tensor, root: int, agree: Agree = _agreed) -> None:
         if not tensor.numel():
+            agree()
             return
         options = dist.BroadcastOptions()
         options.rootRank = root
         with unobserved():
             buffer = self._at_hand(tensor)
+            agree()
             self.wait(self.backend.broadcast([_bytes(buffer)], options))
             if buffer is not tensor and self.backend.rank() != root:
                 tensor.data.copy_(buffer)

@@ -372,3 +372,19 @@ def case_bfloat16_autocast_with_a_scaler(wrap):
         scaler.step(optimizer)
         scaler.update()
     return results(model, scale=torch.tensor(scaler.get_scale()).log2(), scores=scores)
+
+
+@within(2e-3)
+def case_a_scaler_skips_the_steps_that_overflow_float16(wrap):
+    """Each worker's term of the weight's gradient still fits when their sum does not."""
+    model, scaler = wrap.model(nn.Linear(4, 2)), torch.GradScaler("cpu", init_scale=2.0**15)
+    optimizer, scales = torch.optim.SGD(model.parameters(), lr=1e-3), []
+    for _ in range(5):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.ones(12, 4)).float().sum()
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    return results(model, scales=torch.tensor(scales))

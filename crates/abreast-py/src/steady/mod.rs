@@ -58,6 +58,7 @@ pub struct Front {
     guard_memory: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_transforming: Py<PyAny>,
+    is_autocasting: Py<PyAny>,
     has_modes: Py<PyAny>,
     bind: Py<PyAny>,
     cell: Field,
@@ -327,7 +328,8 @@ impl Dispatcher {
         let is_apart = !self.is_here()
             || !front.alone.bind(py).is_empty()
             || front.is_transforming.bind(py).call0()?.is_truthy()?;
-        Ok(if is_apart { u64::MAX } else { self.context.load(Relaxed) })
+        let casts = u64::from(front.is_autocasting.bind(py).call0()?.is_truthy()?);
+        Ok(if is_apart { u64::MAX } else { self.context.load(Relaxed) << 1 | casts })
     }
 
     fn plan<'py>(

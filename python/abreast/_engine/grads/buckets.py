@@ -28,8 +28,21 @@ class Bucket:
         """Replaced by their sums, and then by None as those are taken."""
         self.nbytes = 0
         self.pending: Pending | None = None
+        self.streams: set[Any] = set()
+        """Those on which the terms were computed; later, the one that has waited for the sum."""
+
+    def _follow_streams(self) -> None:
+        """Autograd orders only the nodes that depend on one another."""
+        if self.streams and (others := self.streams - {stream := torch.cuda.current_stream()}):
+            for other in others:
+                stream.wait_stream(other)
+            for term in self.terms:
+                if term is not None:
+                    term.record_stream(stream)
 
     def start(self) -> None:
+        self._follow_streams()
+        self.streams.clear()
         terms, limit = self.terms, IN_PLACE_BYTES if self.terms[0].is_cpu else self.nbytes + 1
         alone = [n for n, term in enumerate(terms) if term.nbytes >= limit]
         places: set[int] = set()
@@ -61,6 +74,10 @@ class Bucket:
     def take(self, first: int, count: int) -> list[Tensor]:
         """Autograd stores a gradient without a copy only if nothing else holds it."""
         self.wait()
+        if self.terms[first].is_cuda and not self.streams:
+            self.streams.add(torch.cuda.current_stream())
+        else:
+            self._follow_streams()
         taken = self.terms[first : first + count]
         self.terms[first : first + count] = [None] * count
         return taken
@@ -77,6 +94,8 @@ def add(backward: Backward, terms: Sequence[Tensor]) -> tuple[Bucket, int]:
         bucket = backward.filling[kind] = Bucket()
     first = len(bucket.terms)
     bucket.terms.extend(terms)
+    if terms[0].is_cuda:
+        bucket.streams.add(torch.cuda.current_stream())
     bucket.nbytes += sum([term.nbytes for term in terms])
     if bucket.nbytes >= BUCKET_BYTES[terms[0].is_cpu]:
         _start(backward, backward.filling.pop(kind))

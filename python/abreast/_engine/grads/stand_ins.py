@@ -23,13 +23,15 @@ from abreast._compat.autograd import (
     is_python_node,
     run_last,
 )
-from abreast._compat.tensors import has_hooks, version
+from abreast._compat.tensors import has_hooks, multiply_all, version
 from abreast._engine import meter
 from abreast._engine.grads import buckets, crossings, deferred, repeats
 from abreast._engine.world import dispatcher, world
 
 # How far to look for the weights that a tensor is computed from.
 _MOST_NODES = 12
+
+_FLOAT16_TO_FLOAT32_RANGE = 2.0**112
 
 Group = list["ref[Tensor]"]
 
@@ -42,6 +44,8 @@ class _Step:
     """The weights that crossed alone, with None between those of two calls."""
     can_wait: list["ref[Any]"] = field(default_factory=list)
     """The nodes that take sums out, and on which no collective depends."""
+    in_float16: set[int] = field(default_factory=set)
+    """The addresses of the weights whose gradients autocast computes in float16."""
     is_watched: bool = False
     """Whether a hook may read a weight's gradient in the middle of backward."""
 
@@ -75,6 +79,28 @@ def stand_in(tensor: Tensor) -> Tensor:
     for whole, own in zip(tensors, _Start.apply(token, crossing, tensors), strict=True):
         known[id(whole)] = whole, version(whole), own
     return known[id(tensor)][2]
+
+
+def lowered(whole: Tensor) -> Tensor:
+    """A weight's stand-in, as autocast would convert it. Its own cache takes only leaves, and
+    would leave backward a copy for every use."""
+    own, device = dispatcher.used(whole), "cuda" if whole.is_cuda else "cpu"
+    if own is whole or not (whole.is_leaf and torch.is_autocast_enabled(device)):
+        return own
+    dtype = torch.get_autocast_dtype(device)
+    if (copy := own.__dict__.get("lowered")) is None or copy.dtype is not dtype:
+        copy = own.to(dtype)
+        if torch.is_autocast_cache_enabled():
+            own.lowered = copy
+        if dtype is torch.float16:
+            _step.in_float16.add(id(whole))
+    return copy
+
+
+def _overflow_as_float16(sums: Any) -> None:
+    """In one process the whole batch's gradient must fit, and a `GradScaler` goes by that."""
+    for factor in (_FLOAT16_TO_FLOAT32_RANGE, 1 / _FLOAT16_TO_FLOAT32_RANGE):
+        multiply_all(sums, factor)
 
 
 def _can_join(weight: Tensor, other: Tensor) -> bool:
@@ -124,7 +150,7 @@ def end_backward(is_outermost: bool) -> None:
     dispatcher.stand_ins.clear()
     if _step.ungrouped and not _step.is_watched:
         _form_groups(_step.ungrouped)
-    _step.ungrouped = []
+    _step.ungrouped, _step.in_float16 = [], set()
     _step.is_watched &= not is_outermost
 
 
@@ -151,6 +177,7 @@ class _Crossing:
     """What the two nodes of a group have in common."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
+        self.addresses, self.in_float16 = [*map(id, tensors)], _step.in_float16
         self.deferring = [ref(t) for t in tensors] if deferred.backwards_per_sum else None
         self.sums: list[tuple[list[Tensor | None], list[int], buckets.Bucket | None, int]] = []
         """For each backward that is between them: the sums at hand, and the positions of those
@@ -187,6 +214,10 @@ class _Crossing:
                 buckets.start_all(world.backward)
             for n, grad in zip(present, bucket.take(first, len(present)), strict=True):
                 sums[n] = grad
+            if narrow := self.in_float16 and [
+                sums[n] for n in present if self.addresses[n] in self.in_float16
+            ]:
+                _overflow_as_float16(narrow)
         return sums
 
 

@@ -18,7 +18,7 @@ from abreast._compat.dispatch import unobserved
 from abreast._engine import peers
 from abreast._engine.guards.witness import sample_of
 from abreast._engine.world import dispatcher, world
-from abreast._errors import OutOfStep
+from abreast._errors import AbreastError, OutOfStep
 from abreast._native import fingerprint
 from abreast._place import workers
 from abreast._report import script_line
@@ -31,6 +31,11 @@ _VOTE = struct.Struct("qQQ?")
 _MOST_INPUTS = 16
 _SECONDS_BETWEEN_CHECKS = 2.0
 _MOST_TIME_ON_CHECKS = 0.005
+_CAPTURING = (
+    "a parallel model can't be captured in a CUDA graph\n"
+    "  cause: its workers meet on the host in every call, which a replay would leave out\n"
+    "hint: call it without the graph, or run on one worker (`-n 1`)"
+)
 _HINT = (
     "hint: every worker must compute the same values, by the same path. Look for something that "
     "depends on the rank or the clock, a generator without a seed (`random.SystemRandom()`, "
@@ -51,6 +56,8 @@ class Agreement:
     def check(self, model: nn.Module, arguments: Iterable[tuple[str, Tensor]], tag: str) -> None:
         if workers() == 1:
             return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise AbreastError(_CAPTURING)
         self.calls += 1
         inputs = [(name, t) for name, t in islice(arguments, _MOST_INPUTS) if _is_comparable(t)]
         if world.state_source is not None:
@@ -62,6 +69,7 @@ class Agreement:
         with unobserved():
             shapes = hash(tuple((t.shape, t.itemsize) for _, t in inputs))
             draws = _digest([("", torch.default_generator.get_state())])
+            draws ^= hash(tuple(map(_place_in_stream, self.devices))) % (1 << 64)
             is_due = self.calls.bit_count() == 1 or time.monotonic() > self.next_check
             mine = _VOTE.pack(shapes, draws, _digest(on_host), is_due)
         answers = peers.exchange(mine, tag)
@@ -90,6 +98,12 @@ class Agreement:
                 _compare(group, heals=heals)
         end = time.monotonic()
         self.next_check = end + max(_SECONDS_BETWEEN_CHECKS, (end - start) / _MOST_TIME_ON_CHECKS)
+
+
+def _place_in_stream(device: torch.device) -> tuple[int, ...]:
+    """A GPU's generator is on the host, so reading it waits for nothing."""
+    own = getattr(torch.get_device_module(device), "default_generators", None)
+    return (own[device.index].initial_seed(), own[device.index].get_offset()) if own else ()
 
 
 def _is_comparable(tensor: Tensor) -> bool:

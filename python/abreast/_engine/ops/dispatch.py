@@ -144,6 +144,7 @@ def connect() -> None:
         guard_memory=private_tensors.guard_memory,
         is_grad_enabled=torch.is_grad_enabled,
         is_transforming=private.is_transforming,
+        is_autocasting=private.is_autocasting,
         has_modes=private.has_modes,
         bind=MethodType,
         **{name: vars(Share)[f"_{name}"] for name in ("cell", "spec", "rows", "plain")},

@@ -7,10 +7,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from abreast._compat.dispatch import is_autocasting
 from abreast._engine import peers
-from abreast._engine.grads import buckets, crossings
+from abreast._engine.grads import buckets, crossings, stand_ins
 from abreast._engine.guards import witness
 from abreast._engine.ops import strides
 from abreast._engine.ops.operation import Args, Kwargs
@@ -31,6 +32,10 @@ Fold = Callable[[Sequence[Tensor]], Tensor]
 Described = tuple[int | None, Spec | None, bool]
 """The operand that a result is, or is a view of; its spec; and whether it came ready for use."""
 
+_PRODUCTS = """linear matmul __matmul__ mm bmm addmm baddbmm lstm_cell gru_cell conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d"""
+_LOWERED = dict.fromkeys(_PRODUCTS.split(), -1) | {"multi_head_attention_forward": 3}
+"""The functions whose weights autocast converts, but for those with so many dimensions."""
 _ERRORS = (RuntimeError, IndexError, ValueError)
 
 
@@ -133,7 +138,7 @@ def planned(request: Request, step: Step) -> Way:
         call = partial(_with_a_vote, f"checking `{request.name}`", call)
 
     prepare = [
-        _preparation(tensor, cut, layout, n in step.untouched)
+        _preparation(tensor, cut, layout, n in step.untouched) or _lowering(request, tensor)
         for n, (tensor, cut) in enumerate(zip(request.tensors, step.cuts, strict=True))
     ]
     digest = 0 if step.views else zlib.crc32(f"{request.name} {step.cuts}".encode()) or 1
@@ -202,6 +207,14 @@ def _preparation(
     if layout.is_spare or isinstance(tensor, Share):
         return lambda tensor: crossings.used(_plain(tensor), layout.is_spare)
     return None
+
+
+def _lowering(request: Request, tensor: Tensor) -> Callable[[Any], Tensor] | None:
+    if not (is_autocasting() and request.name in _LOWERED and type(tensor) is nn.Parameter):
+        return None
+    is_on_a_known_device = tensor.is_cuda or tensor.is_cpu
+    is_converted = tensor.dtype is torch.float32 and tensor.ndim != _LOWERED[request.name]
+    return stand_ins.lowered if is_converted and is_on_a_known_device else None
 
 
 def _plain(tensor: Any) -> Any:

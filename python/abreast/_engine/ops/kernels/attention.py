@@ -42,7 +42,10 @@ def _attention(request: Request) -> Way:
     step = Step(cuts, [layout], rows_lead=True)
     if given.get("dropout_p"):
         size = [*map(max, query.shape[:-2], _broadcast(key, query)), query.size(-2), key.size(-2)]
-        step.call = partial(_with_dropout, draws.WholeDraw(size, contiguous_strides(size), layout))
+        draw = draws.WholeDraw(size, contiguous_strides(size), layout)
+        # No fused kernel takes keys that all rows share, though one would for a single row.
+        may_fuse = not query.is_cpu and len(query) == len(key) == len(value)
+        step.call = partial(_with_dropout, draw, may_fuse)
         step.generator = draws.generator_of_call
     return planned(request, step)
 
@@ -53,6 +56,7 @@ def _broadcast(key: Tensor, query: Tensor) -> list[int]:
 
 def _with_dropout(
     draw: draws.WholeDraw,
+    may_fuse: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -66,10 +70,10 @@ def _with_dropout(
         if torch.is_autocast_enabled(device := query.device.type):
             operands = [_cast(tensor, torch.get_autocast_dtype(device)) for tensor in operands]
         with no_autocast():
-            return _with_dropout(draw, *operands, dropout_p, is_causal, **options)  # type: ignore[call-arg]
+            return _with_dropout(draw, may_fuse, *operands, dropout_p, is_causal, **options)  # type: ignore[call-arg]
 
     arguments: Any = *operands, dropout_p, is_causal
-    backend = _MATH if query.is_cpu else attention_backend(*arguments, **options)
+    backend = attention_backend(*arguments, **options) if may_fuse else _MATH
     if backend != _MATH:
         with draws.fused_attention(query.device, draw, backend, is_padded=True):
             if not (ahead := draws.rows_ahead(draw, backend)):

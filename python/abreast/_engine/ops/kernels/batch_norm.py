@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast._compat.autograd import OwnFunction, is_batched
+from abreast._compat.tensors import takes_cudnn_batch_norm
 from abreast._engine import peers
 from abreast._engine.grads import crossings
 from abreast._engine.ops.kernels.statistics import Statistics, statistics_for
@@ -16,6 +17,7 @@ from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.ops.request import Request, Way
 from abreast._engine.ops.steps import Step, planned
 from abreast._engine.tensor.layout import Layout, order_of
+from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import Call, world
 from abreast._report import note
 
@@ -34,15 +36,17 @@ def _batch_norm(request: Request) -> Way | None:
         return planned(request, Step(cuts, [layout], rows_lead=True))
     per_row = math.prod(x.shape) // x.size(1) // sum(layout.counts)
     counts = tuple(count * per_row for count in layout.counts)
-    order = _order_of_result(x)
+    order = wanted = _order_of_result(x)
+    plain = x._rows if is_cut(x) else x._plain
+    if x.is_cuda and not takes_cudnn_batch_norm(plain, *per_channel):
+        wanted = order_of(x.shape, x.stride())  # CUDA's own kernel keeps any order.
     if world.local_batch_norm and min(counts) > 1:
-        return planned(
-            request, Step(cuts, [layout], partial(_locally, request.func), orders=[order])
-        )
+        call = partial(_locally, request.func)
+        return planned(request, Step(cuts, [layout], call, orders=[wanted]))
     if layout.chunks > 1:
         return _in_parts
     call = partial(_exactly, statistics_for(x, per_channel, layout, counts, order), layout)
-    return planned(request, Step(cuts, [layout], call, orders=[order], untouched=range(1, 5)))
+    return planned(request, Step(cuts, [layout], call, orders=[wanted], untouched=range(1, 5)))
 
 
 def _order_of_result(x: Tensor) -> list[int]:

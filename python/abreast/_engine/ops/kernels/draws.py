@@ -37,7 +37,8 @@ _BACKENDS = {"flash": _FLASH, "efficient": _EFFICIENT}
 _OFFSETS_A_HEAD = 32
 # A GPU's generator moves in steps of this many.
 _OFFSETS_A_STEP = 4
-_scale_kept = torch.ops.aten.native_dropout_backward.default
+# Older versions of the efficient kernel count them in 32 bits.
+_MOST_OFFSETS = 1 << 32
 
 
 @dataclass
@@ -105,7 +106,7 @@ class WholeDraw:
     def native_dropout(self, rows: Tensor, p: float, *_: Any) -> tuple[Tensor, Tensor]:
         kept = self.rows(rows, self.stride, lambda blank: torch.native_dropout(blank, p, True)[1])
         kept = kept.clone()  # Autograd would hold all of it.
-        return _scale_kept(rows, kept, 1 / (1 - p) if p < 1 else 0), kept
+        return (rows * kept).mul_(1 / (1 - p) if p < 1 else 0), kept
 
 
 def generator_of(device: torch.device, given: torch.Generator | None = None) -> torch.Generator:
@@ -196,8 +197,10 @@ def fused_attention(
         return
     a_row, start = _offsets_a_row(scores, backend), generator.get_offset()
     lines_up = is_padded or all(count * a_row % _OFFSETS_A_STEP == 0 for count in cut.counts[:-1])
+    taken = scores.size[0] * a_row
     try:
-        if backend in (_FLASH, _EFFICIENT) and lines_up and cut[:2] == (0, 1):
+        is_counted = backend == _FLASH or (backend == _EFFICIENT and taken <= _MOST_OFFSETS)
+        if is_counted and lines_up and cut[:2] == (0, 1):
             generator.set_offset(start + (cut.first_row - rows_ahead(scores, backend)) * a_row)
             yield
         else:
@@ -205,7 +208,6 @@ def fused_attention(
             with own_stream(generator):
                 yield
     finally:
-        taken = scores.size[0] * a_row
         generator.set_offset(start + taken + -taken % _OFFSETS_A_STEP)
 
 
