@@ -38,10 +38,14 @@ def python(threads: int, allocator: Sequence[str] = ALLOCATOR) -> Command:
     return ["env", *allocator, f"OMP_NUM_THREADS={threads}", sys.executable]
 
 
-def abreast_run(workers: int | str, threads: int | None = None) -> Command:
+def abreast_run(
+    workers: int | str, threads: int | None = None, is_explicit: bool = True
+) -> Command:
+    """An explicit run's workers each have their own clock, as the peers' do."""
+    mode = ["--explicit"] * is_explicit
     limit = [] if threads is None else ["env", f"OMP_NUM_THREADS={threads}"]
     command = Path(sys.executable).with_name("abreast")
-    return [*limit, command, "run", "-n", str(workers), "--devices", "cpu"]
+    return [*limit, command, "run", "-n", str(workers), "--devices", "cpu", *mode]
 
 
 def torchrun(workers: int) -> Command:

@@ -1,6 +1,6 @@
 """Run a one-device PyTorch script on any number of devices, with the same result.
 
-    model = abreast.parallel(model)
+`abreast run train.py` needs none of these names. They are for options, and for other launchers.
 
 Importing this package imports no torch and starts no thread: each name that needs torch is
 loaded at its first use.
@@ -15,7 +15,8 @@ from abreast._native import __version__
 
 if sys.platform == "linux":
     from abreast import _cluster
-    from abreast._place import device, rank, workers
+    from abreast._place import device, workers
+    from abreast._place import rank_for_the_script as rank
 
     _cluster.prepare()
 else:

@@ -2,12 +2,23 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 from torch import nn
 
 from abreast import _record
 from abreast._place import is_alone, place, workers
 
+
+@dataclass
+class _Finding:
+    """A script that names its models or its loaders has said which it wants."""
+
+    is_on: bool = True
+    is_on_for_loaders: bool = True
+
+
+finding = _Finding()
 observers: list[Callable[[nn.Module], None]] = []
 """Each is shown every model that is made parallel."""
 

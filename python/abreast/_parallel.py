@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from abreast._cluster import join
-from abreast._models import make_parallel
+from abreast._models import finding, make_parallel
 from abreast._place import workers
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -47,6 +47,7 @@ def parallel(
         _check_count("max_rows", max_rows)
     if workers() > 1 or max_rows is not None:
         join()
+    finding.is_on = finding.is_on_for_loaders = False
     make_parallel(model, split, whole, max_rows, accumulate)
     return model
 

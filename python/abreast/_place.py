@@ -27,6 +27,8 @@ class Place:
     """The worker's own process. One that it forks inherits the place, and is no worker."""
     thread: threading.Thread | None = None
     """The thread that has joined the job."""
+    is_known: bool = False
+    """Whether the script has asked for its rank, and so may differ from worker to worker."""
 
 
 @cache
@@ -73,7 +75,12 @@ def machine() -> Machine:
 
 
 def rank() -> int:
+    return place().rank
+
+
+def rank_for_the_script() -> int:
     """This worker's number, from 0. A script seldom needs it: see `abreast.once`."""
+    place().is_known = True
     return place().rank
 
 

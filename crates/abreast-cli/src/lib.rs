@@ -15,6 +15,7 @@ mod exit;
 mod failure;
 mod figures;
 mod inventory;
+mod kernel;
 pub mod launch;
 mod page;
 mod report;
@@ -69,6 +70,8 @@ enum Command {
     Check(check::Args),
     /// Train a small network on one worker and on several, and compare
     Demo(demo::Args),
+    /// Install a Jupyter kernel that runs each cell on several devices
+    Kernel(kernel::Args),
     /// Start the workers of a run, and outlive them; `abreast run` does this
     #[command(hide = true)]
     Keep(launch::keeper::Args),
@@ -86,6 +89,7 @@ impl Command {
             Self::Completions(args) => Ok(completions::main(args, &Cli::command())),
             Self::Check(args) => check::main(args, context),
             Self::Demo(args) => demo::main(args, context),
+            Self::Kernel(args) => kernel::main(args, context),
             Self::Keep(args) => launch::keeper::main(args),
         }
     }

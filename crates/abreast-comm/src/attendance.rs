@@ -1,4 +1,4 @@
-//! Shows a supervisor who waits for whom. No collective depends on it.
+//! Shows a supervisor, and the ledger, who waits for whom. No collective depends on it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +13,10 @@ pub(crate) struct Arrivals([AtomicU64; LANES]);
 impl Arrivals {
     pub(crate) fn note(&self, lane: usize, meeting: u64) {
         self.0[lane].store(meeting, Relaxed);
+    }
+
+    pub(crate) fn latest(&self, lane: usize) -> u64 {
+        self.0[lane].load(Relaxed)
     }
 }
 
@@ -30,7 +34,7 @@ impl Segment {
     pub fn attendance(&self, ranks: &[usize]) -> Attendance {
         let mut attendance = Attendance::default();
         for lane in 0..LANES {
-            let come_to = |&rank: &usize| (self.arrivals(rank).0[lane].load(Relaxed), rank);
+            let come_to = |&rank: &usize| (self.arrivals(rank).latest(lane), rank);
             let seen: Vec<_> = ranks.iter().map(come_to).collect();
             let (Some(last), Some(first)) = (seen.iter().min(), seen.iter().max()) else { break };
             attendance.meetings += last.0;

@@ -14,7 +14,7 @@ use crate::lane::{BACKGROUND, FOREGROUND, Lane, Member};
 use crate::parts::Parts;
 use crate::process::Process;
 use crate::step::Step;
-use crate::{Element, Error, Pending, Reduction, Segment, Tag, moving, reducing};
+use crate::{Book, Element, Error, Ledger, Pending, Reduction, Segment, Tag, moving, reducing};
 
 /// One worker's end of a group. All workers must call the same collectives in the same order.
 ///
@@ -65,6 +65,11 @@ impl Group {
     /// How many workers already wait at the next collective; all the others, once one is gone.
     pub fn waiting(&self) -> usize {
         self.lane.waiting()
+    }
+
+    /// This worker's side of the meetings that are kept in `book`.
+    pub fn ledger(&self, book: Arc<Book>) -> Ledger {
+        Ledger::new(book, Arc::clone(&self.segment), self.rank())
     }
 
     /// Limits how long a collective waits for the others to come; see [`Error::TimedOut`]. By

@@ -32,11 +32,13 @@ mod attendance;
 mod background;
 mod barrier;
 pub mod board;
+mod book;
 mod cores;
 mod element;
 mod error;
 mod group;
 mod lane;
+mod ledger;
 #[cfg(test)]
 mod model_check;
 mod moving;
@@ -50,10 +52,12 @@ mod ticket;
 
 pub use attendance::Attendance;
 pub use background::Pending;
+pub use book::Book;
 pub use element::{Element, Reduction};
 pub use error::Error;
 pub use group::Group;
 pub use half::{bf16, f16};
+pub use ledger::{Ledger, Terms, Turn, Visit};
 pub use parcel::{Contents, Parcel};
 pub use segment::{MAX_WORKERS, Segment};
 pub use step::{Attempt, Tag};

@@ -35,18 +35,20 @@ impl Process {
 
     /// The rank of a worker that joined and has since died, as far as this process can see.
     pub(crate) fn find_dead(&self, segment: &Segment) -> Option<usize> {
-        segment.members().iter().position(|seat| {
-            let pid = seat.pid.load(Acquire);
-            if pid == 0 || seat.procfs.load(Relaxed) != self.procfs {
-                return false;
+        segment.members().iter().position(|seat| self.sees_dead(seat))
+    }
+
+    pub(crate) fn sees_dead(&self, seat: &Seat) -> bool {
+        let pid = seat.pid.load(Acquire);
+        if pid == 0 || seat.procfs.load(Relaxed) != self.procfs {
+            return false;
+        }
+        match stat(&pid.to_string()) {
+            Ok(stat) => {
+                matches!(stat.state, 'Z' | 'X') || stat.starttime != seat.started.load(Relaxed)
             }
-            match stat(&pid.to_string()) {
-                Ok(stat) => {
-                    matches!(stat.state, 'Z' | 'X') || stat.starttime != seat.started.load(Relaxed)
-                }
-                Err(error) => error.kind() == ErrorKind::NotFound,
-            }
-        })
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        }
     }
 }
 

@@ -26,8 +26,9 @@ impl Advice {
         let (time, is_alone) = (summary.time, summary.workers.len() == 1);
         let collectives: u64 = summary.workers.iter().map(|w| w.total.collectives).sum();
         if !is_alone && collectives == 0 && record.models().is_empty() && !is_executable(record) {
-            let text = "no parallel model was called, so every worker did all the work; write \
-                        `model = abreast.parallel(model)`";
+            let text = "no parallel model was called, so every worker did all the work; unless \
+                        the run is `--explicit`, a module with weights is one if all workers \
+                        call it on the same batch, and `abreast.parallel(model)` names one";
             return Self { limit: "whole", text: text.to_owned() };
         }
         let longest_wait = summary.workers.iter().map(|w| w.time.slowest).fold(0.0, f64::max);

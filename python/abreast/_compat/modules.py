@@ -50,6 +50,25 @@ def intercept(module: nn.Module, interceptor: Callable[..., Any] | None) -> None
         module.__dict__[_HOOK] = interceptor
 
 
+class _Lookout:
+    """Stands where the class has None, and so is asked by each module that has no interceptor."""
+
+    def __init__(self, meet: Callable[[nn.Module], None]) -> None:
+        self.meet = meet
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
+        if module is None or torch.compiler.is_dynamo_compiling():
+            return None
+        if sys._getframe(1).f_code is FOR_THE_GATE["module_call"]:
+            self.meet(module)
+        return interceptor_of(module)
+
+
+def on_unintercepted_calls(meet: Callable[[nn.Module], None]) -> None:
+    """`meet` may give the module an interceptor, which then gets this very call."""
+    setattr(nn.Module, _HOOK, _Lookout(meet))
+
+
 def keep_out_of_pickles() -> None:
     """Recurrent layers copy their own `__dict__`, and forget to leave the attribute out."""
     plainly = nn.RNNBase.__getstate__

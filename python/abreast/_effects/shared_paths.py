@@ -1,7 +1,8 @@
-"""Warns when several workers open one path for writing.
+"""Warns when several workers change one path, start one command or connect to one service.
 
-An audit hook sees each `open`, and posts the first few paths of each script line to the lead. No
-worker waits for another to open anything, so code that only some of them run is safe.
+That is what the one actor does not cover, such as a thread's work. An audit hook sees each such
+call, and posts the first few of each script line to the lead. No worker waits for another, so code
+that only some of them run is safe.
 """
 
 import atexit
@@ -14,6 +15,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from abreast._effects.actor import callers, ledger
 from abreast._effects.address import address
 from abreast._place import is_alone, machine, rank
 from abreast._report import describe, note, script_frame
@@ -23,9 +25,11 @@ _LARGEST_MESSAGE = 16384
 _LEAD_START_SECONDS = 5.0
 # Such a file is one worker's own. `O_TMPFILE` includes `O_DIRECTORY`.
 _NEW_FILE = os.O_EXCL | os.O_DIRECTORY
-_NOT_FILES = ("/dev/", "/proc/", "/sys/")
-# Caches that their libraries already share safely among processes.
-_CACHES = ("/__pycache__/", "/.cache/", "/.locks/", "/.triton/", "/torchinductor_")
+_VERBS = {
+    **dict.fromkeys(["os.remove", "os.rename", "os.rmdir"], "remove"),
+    **dict.fromkeys(["os.system", "subprocess.Popen"], "run"),
+    **dict.fromkeys(["http.client.connect", "smtplib.connect"], "connect to"),
+}
 
 
 def watch() -> None:
@@ -37,6 +41,8 @@ def watch() -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             reporter.opens(*args)
+        elif verb := _VERBS.get(event):
+            reporter.does(verb, args[event.endswith(".connect")])
 
     sys.addaudithook(audit)
 
@@ -48,20 +54,26 @@ class _Reporter:
 
     def opens(self, file: Any, _mode: object, flags: int) -> None:
         writes = flags & (os.O_WRONLY | os.O_RDWR) and not flags & _NEW_FILE
-        if writes and not isinstance(file, int) and not is_alone():
-            # An error here would become an error of the script's `open`.
-            with suppress(OSError, ValueError):
-                self.report(os.path.realpath(os.fsdecode(file)))
+        if writes and not isinstance(file, int) and ledger.here() is None:
+            self.does("write", file)
 
-    def report(self, path: str) -> None:
-        if path.startswith(_NOT_FILES) or path.endswith(".lock") or any(c in path for c in _CACHES):
-            return
+    def does(self, verb: str, target: Any) -> None:
+        # An error here would become an error of the script's own call.
+        with suppress(OSError, ValueError, TypeError):
+            if is_alone() or callers.site() is None:
+                return
+            is_path, name = verb in ("write", "remove"), os.fsdecode(target)
+            name = os.path.realpath(name) if is_path else name
+            if not (is_path and (callers.is_left_alone(name) or name.endswith(".lock"))):
+                self.report(f"{verb} {name!r}")
+
+    def report(self, deed: str) -> None:
         if (frame := script_frame()) is None:
             return
         reported = self.reported[frame.f_code.co_filename, frame.f_lineno]
-        if path not in reported and len(reported) < _PATHS_PER_LINE:
-            reported.add(path)
-            self.post(os.fsencode(f"{rank()}\0{path}\0{describe(frame)}"))
+        if deed not in reported and len(reported) < _PATHS_PER_LINE:
+            reported.add(deed)
+            self.post(os.fsencode(f"{rank()}\0{deed}\0{describe(frame)}"))
 
     def post(self, message: bytes) -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -91,11 +103,11 @@ class _Listener:
         first_writer: dict[str, str] = {}
         while message := self.socket.recv(_LARGEST_MESSAGE):
             with suppress(ValueError):
-                writer, path, line = os.fsdecode(message).split("\0")
-                if first_writer.setdefault(path, writer) != writer:
+                writer, deed, line = os.fsdecode(message).split("\0")
+                if first_writer.setdefault(deed, writer) != writer:
                     note(
-                        f"warning: several workers write {path!r} at {line}; "
-                        "put the writing in a function and call it with `abreast.once`",
+                        f"warning: several workers {deed} at {line}; "
+                        "have the script's main thread do that, in `abreast.once` if need be",
                         key=("shared path", line),
                     )
 

@@ -5,7 +5,7 @@ All of it is equal on all workers, but for `rank`.
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +69,9 @@ class World:
     """Whether the last call was one of those at which the workers compare all that they can."""
     state_source: int | None = None
     """After an error on some workers, the one that stopped first. Its state is the right one."""
+
+    all_come: Callable[[int], bool] | None = None
+    """As a found model has it, for a compiled graph whose weights are of no known model."""
 
     choices: dict[object, int | None] = field(default_factory=dict)
     """The dimensions that layers cut. Replaced, never cleared: a checkpoint's replay needs it."""

@@ -9,6 +9,7 @@ from abreast._cluster import join
 from abreast._loader.front import Front, front_for
 from abreast._loader.lead import LoadedByLead
 from abreast._loader.spread import Spread, why_not_spread
+from abreast._models import finding
 from abreast._place import workers
 from abreast._report import note, script_line
 
@@ -31,6 +32,7 @@ def loader(loader: Loader, *, spread: bool = False) -> Loader:
             "write `abreast.loader(DataLoader(dataset, ...))`"
         )
     join()
+    finding.is_on_for_loaders = False
     if isinstance(loader, Front):
         if not spread or isinstance(loader._abreast_loading, Spread):
             return loader

@@ -32,8 +32,14 @@ from abreast._transport import connect
 class LoadedByLead:
     spread = False
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    def __init__(
+        self,
+        source: Any,
+        start: Callable[[], Iterator[Any]] | None = None,
+        on_giving_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.source, self.on_giving_up = source, on_giving_up
+        self.start = start or (lambda: iter(source))
         self.pace = Pace(lambda: _remedy(source))
         self.unshared: set[Path] = set()
         self.given_up = False
@@ -41,7 +47,7 @@ class LoadedByLead:
 
     def begin(self) -> Iterator[Any]:
         if self.given_up or not in_company():
-            return iter(self.source)
+            return self.start()
         return _Pass(self)
 
 
@@ -87,7 +93,7 @@ class _Pass:
         return batch
 
     def _start(self) -> None:
-        self._iterator = iter(self._loading.source)
+        self._iterator = self._loading.start()
 
     def _take(self) -> Any:
         assert self._iterator is not None
@@ -147,6 +153,7 @@ class _Pass:
             raise _too_late(why)
         note(f"every worker loads for itself at {script_line()}: {why}")
         self._shared, self._loading.given_up = False, True
+        self._loading.on_giving_up()
         if outcome is not None:
             return outcome.result()
         if self._steps > 0:

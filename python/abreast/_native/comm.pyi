@@ -1,5 +1,6 @@
-from collections.abc import Sequence
-from typing import TypeAlias, final
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, TypeAlias, final
 
 _Span: TypeAlias = tuple[int, int]
 
@@ -30,6 +31,8 @@ class Group:
     def keep(self, workers: int, tag: str) -> None: ...
     def cores(self) -> int: ...
     def waiting(self) -> int: ...
+    def ledger(self, book: Book, alone: list[None]) -> Ledger:
+        """For the calling thread. It meets nobody while `alone` is not empty."""
     def barrier(self, tag: str) -> None: ...
     def reduce(self, span: _Span, dtype: Dtype, reduction: str, tag: str) -> None: ...
     def start_sum(
@@ -51,3 +54,41 @@ class Contents:
     def __new__(cls, ticket: str) -> Contents: ...
     @property
     def span(self) -> _Span: ...
+
+@final
+class Book:
+    def __new__(cls) -> Book: ...
+    @staticmethod
+    def open(ticket: str) -> Book: ...
+    def ticket(self) -> str: ...
+
+@final
+class Ledger:
+    def is_in_step(self) -> bool: ...
+    def close(self) -> None: ...
+    def has_ended(self, rank: int) -> bool: ...
+    def meet(
+        self,
+        site: int,
+        job: int,
+        actor: int | None,
+        gathers: bool,
+        patience: float,
+        work: Callable[[bool], bytes],
+    ) -> tuple[int, bytes] | None:
+        """One worker calls `work`, with whether all have come for this job. Returns that one's
+        rank and its result, or None if `actor` has stayed away."""
+
+@final
+class Clock:
+    def __new__(cls, plain: Callable[[], Any]) -> Clock: ...
+    @staticmethod
+    def share(
+        ledger: Ledger,
+        leads: bool,
+        current_frame: Callable[[int], object],
+        digest_of: Callable[[CodeType], int],
+    ) -> None:
+        """From now on, code whose digest is not 0 reads the same on all workers."""
+    def __call__(self, skipped: int = 0, /) -> Any:
+        """The reader is so many frames above the caller."""

@@ -34,7 +34,7 @@ _WORTH_A_THREAD_BYTES = 256 << 10
 class SharedMemory(Transport):
     def __init__(self, group: comm.Group) -> None:
         self.rank, self.workers = group.rank, group.workers
-        self._group = group
+        self.group = group
 
     def sum(self, tensor: Tensor, tag: str) -> None:
         self.reduce(tensor, "sum", tag)
@@ -44,7 +44,7 @@ class SharedMemory(Transport):
         dtype, reduction, widen = _how_to_reduce(tensor.dtype, reduction)
         host = _to_host(tensor, widen=widen)
         try:
-            self._group.reduce((host.data_ptr(), host.nbytes), dtype, reduction, tag)
+            self.group.reduce((host.data_ptr(), host.nbytes), dtype, reduction, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
         if host is not tensor:
@@ -68,7 +68,7 @@ class SharedMemory(Transport):
             not tensors[0].is_cpu or self._has_spare_core()
         )
         try:
-            pending = self._group.start_sum(spans, hosts, dtype, overlap, tag)
+            pending = self.group.start_sum(spans, hosts, dtype, overlap, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
         copied = [(t, host) for t, host in zip(tensors, hosts, strict=True) if host is not t]
@@ -82,7 +82,7 @@ class SharedMemory(Transport):
         given, whole = _to_host(local), _to_host(into, values=False)
         spans = (given.data_ptr(), given.nbytes), (whole.data_ptr(), whole.nbytes)
         try:
-            self._group.gather(*spans, _described(into.dtype), outer, counts, tag)
+            self.group.gather(*spans, _described(into.dtype), outer, counts, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
         if whole is not into:
@@ -92,7 +92,7 @@ class SharedMemory(Transport):
         host = _to_host(tensor, values=self.rank == root)
         span = host.data_ptr(), host.nbytes
         try:
-            self._group.broadcast(span, _described(tensor.dtype), root, tag)
+            self.group.broadcast(span, _described(tensor.dtype), root, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
         if host is not tensor and self.rank != root:
@@ -100,30 +100,30 @@ class SharedMemory(Transport):
 
     def exchange(self, message: bytes, tag: str) -> list[bytes]:
         try:
-            return self._group.exchange(message, tag)
+            return self.group.exchange(message, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
 
     def barrier(self, tag: str) -> None:
         try:
-            self._group.barrier(tag)
+            self.group.barrier(tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
 
     def keep(self, workers: int, tag: str) -> None:
         try:
-            self._group.keep(workers, tag)
+            self.group.keep(workers, tag)
         except comm.Mismatch as mismatch:
             raise self._out_of_step(mismatch) from None
         self.workers = workers
 
     def waiting(self) -> int:
-        return self._group.waiting()
+        return self.group.waiting()
 
     def _has_spare_core(self) -> bool:
         import torch
 
-        return self._group.cores() >= self.workers * (torch.get_num_threads() + 1)
+        return self.group.cores() >= self.workers * (torch.get_num_threads() + 1)
 
     def _out_of_step(self, mismatch: comm.Mismatch) -> OutOfStep:
         # All workers are here. Only now is it worth walking the stack for the script's line.

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 
-from abreast import _board, _check, _effects, _gpu, _record, _transport
+from abreast import _board, _check, _effects, _gpu, _record, _transport, _unedited
 from abreast._imports import after_import
 from abreast._native import cli
 from abreast._place import place
@@ -25,11 +25,13 @@ def main() -> int:
     worker = os.getpid()
     try:
         program.take_over_paths()
+        book = _unedited.prepare(int(os.environ["ABREAST_WORKERS"]))
         preload.import_torch(program.source_files())
         typed = terminal.Channels.open(int(os.environ["ABREAST_WORKERS"]))
         forking.fork_followers()
         worker = os.getpid()
         _settle_in(typed)
+        _unedited.start(book)
         run_to_end(program, worker)
     except BaseException as error:
         if os.getpid() != worker:

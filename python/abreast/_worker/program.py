@@ -62,6 +62,10 @@ class Program:
             runpy._run_module_as_main(name, self.is_module)  # type: ignore[attr-defined]
             return
         path = self._absolute()
+        if path.endswith(".ipynb"):
+            from abreast._notebook.shell import run_file
+
+            return run_file(Path(path))
         vars(main).update(__file__=path, __cached__=None)
         if path.endswith(".pyc"):
             main.__loader__ = loader = SourcelessFileLoader("__main__", path)

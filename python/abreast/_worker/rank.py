@@ -3,8 +3,9 @@
 import os
 import sys
 
-from abreast import _cluster, _gpu, _transport
+from abreast import _cluster, _gpu, _transport, _unedited
 from abreast._errors import WorkerLost
+from abreast._place import workers
 from abreast._report import note
 from abreast._worker import run_to_end, seeds
 from abreast._worker.program import Program
@@ -13,12 +14,14 @@ from abreast._worker.program import Program
 def main() -> int:
     program = Program.from_words(sys.argv[1:])
     program.take_over_paths()
+    book = _unedited.prepare(workers())
     _gpu.keep_own_card()
     _cluster.settle_in()
     proposed = os.environ["ABREAST_SEED"].encode()
     seed = int(_transport.connect().exchange(proposed, "agreeing on the seed")[0])
     note(f"seed {seed}")
     seeds.sow(seed)
+    _unedited.start(book)
     try:
         run_to_end(program, os.getpid())
     except WorkerLost:

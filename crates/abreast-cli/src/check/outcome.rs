@@ -73,8 +73,8 @@ impl Outcome {
         let learns = comparison.differences().iter().any(|d| d.kind == Kind::Gradient);
         let warnings = [
             (!comparison.split()).then(|| {
-                "the script never split anything, so every worker did all the work; is there a \
-                 `model = abreast.parallel(model)`? `abreast run --explain` says what runs whole"
+                "the script never split anything, so every worker did all the work; does it \
+                 call a module with weights? `abreast run --explain` says what runs whole"
                     .to_owned()
             }),
             (!learns).then(|| {

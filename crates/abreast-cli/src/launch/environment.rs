@@ -10,8 +10,13 @@ use super::Launch;
 /// The first is the one that users set. Torch takes the second over it.
 const THREAD_COUNTS: [&str; 3] = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"];
 /// Set only when they are on, so an inherited one must not get through.
-const SWITCHES: [&str; 4] =
-    ["ABREAST_AUTO", "ABREAST_PINNED_PLAN", "ABREAST_EXPLAIN", "ABREAST_SHARE_DEVICES"];
+const SWITCHES: [&str; 5] = [
+    "ABREAST_AUTO",
+    "ABREAST_EXPLICIT",
+    "ABREAST_PINNED_PLAN",
+    "ABREAST_EXPLAIN",
+    "ABREAST_SHARE_DEVICES",
+];
 /// Has glibc keep freed memory for the next step. By default it returns a step's activations to the
 /// kernel and faults them in again, page by page, which can take a fifth of a step on the CPU.
 const KEEP_FREED_MEMORY: [(&str, u64); 2] =

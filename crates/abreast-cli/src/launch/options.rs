@@ -34,6 +34,10 @@ pub struct Options {
     #[arg(long)]
     pub explain: bool,
 
+    /// Do only what the script asks for: find no models, and let every worker act on files
+    #[arg(long)]
+    pub explicit: bool,
+
     /// Which rows batch norm takes its statistics from
     #[arg(long, value_name = "ROWS", default_value = "whole")]
     pub batch_norm: BatchNorm,
@@ -107,6 +111,7 @@ impl Options {
             ("ABREAST_DRAWS", name_of(&self.draws)),
         ];
         variables.extend(self.explain.then(|| ("ABREAST_EXPLAIN", "1".to_owned())));
+        variables.extend(self.explicit.then(|| ("ABREAST_EXPLICIT", "1".to_owned())));
         variables.extend((self.workers == Count::Auto).then(|| ("ABREAST_AUTO", "1".to_owned())));
         variables.extend(self.plan.as_ref().map(|plan| ("ABREAST_PINNED_PLAN", plan.to_string())));
         variables

@@ -144,11 +144,7 @@ fn kind_of(path: &Path) -> Result<Kind, Failure> {
     let is_native = start.starts_with(b"\x7fELF");
     let is_foreign_script = first_line.starts_with("#!") && !first_line.contains("python");
     match path.extension().and_then(OsStr::to_str) {
-        Some("py" | "pyc" | "pyz") => Ok(Kind::Script),
-        Some("ipynb") => Err(cannot_run(path).cause("it is a notebook").hint(format!(
-            "make a script of it: `jupyter nbconvert --to script {}`",
-            path.display()
-        ))),
+        Some("py" | "pyc" | "pyz" | "ipynb") => Ok(Kind::Script),
         _ if !is_native && !is_foreign_script => Ok(Kind::Script),
         _ if is_executable(path) => Ok(Kind::Executable),
         _ => Err(cannot_run(path)

@@ -8,8 +8,9 @@ use abreast_comm::{Element, Error, Pending, Reduction, Ticket};
 use abreast_record::Phase;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyList};
 
+use super::ledger::{Book, Ledger};
 use super::raised;
 use crate::memory::{Dtype, Lent, Span, overlap, with_element};
 use crate::record::recorder;
@@ -63,6 +64,11 @@ impl Group {
 
     fn waiting(&self, py: Python<'_>) -> PyResult<usize> {
         self.run(py, "counting who waits", |group| Ok(group.waiting()))
+    }
+
+    fn ledger(&self, py: Python<'_>, book: &Book, alone: Py<PyList>) -> PyResult<Ledger> {
+        let own = self.run(py, "opening the ledger", |group| Ok(group.ledger(book.0.clone())))?;
+        Ok(Ledger::new(own, self.rank, alone))
     }
 
     fn barrier(&self, py: Python<'_>, tag: &str) -> PyResult<()> {

@@ -1,6 +1,8 @@
 //! `abreast._native.comm`: the shared-memory collectives.
 
+mod clock;
 mod group;
+mod ledger;
 mod parcel;
 
 use std::os::fd::AsFd;
@@ -23,6 +25,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Segment>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<group::PendingSum>()?;
+    module.add_class::<ledger::Book>()?;
+    module.add_class::<ledger::Ledger>()?;
+    module.add_class::<clock::Clock>()?;
     module.add_class::<parcel::Parcel>()?;
     module.add_class::<parcel::Contents>()?;
     module.add_class::<crate::memory::Dtype>()

@@ -62,6 +62,8 @@ class Graph:
         self.must_run_whole = False
         self.orphan = call.Model(ref(nn.Module()), {}, (), None)
         """Stands for the model in a graph that only computes with its results, such as a loss."""
+        self.unnamed = call.Model(self.orphan.root, {}, (), None)
+        """And for one that is called nowhere but in compiled code."""
 
     def _is(self, backend: str) -> bool:
         return getattr(self.backend, "__name__", None) == backend
@@ -79,10 +81,15 @@ class Graph:
         name = self.place if root is None else f"the compiled {_class_of(root)}"
         if boundary.is_inside() and not is_alone():
             return self._run_split(name, inputs)
-        if (root is None and not has_rows) or not boundary.can_split(model):
+        if root is None and not has_rows:
+            model, self.unnamed.all_come = self.unnamed, world.all_come
+            if model.all_come is None:
+                return self._run_whole(inputs)
+        given = dict(zip(self.names, inputs, strict=True))
+        is_joint = boundary.is_in_company() and model.is_called_by_all(self.module, (), given)
+        if not (is_joint and boundary.can_split(model)):
             return self._run_whole(inputs)
-        given = zip(self.names, inputs, strict=True)
-        batch = {name: value for name, value in given if not isinstance(value, nn.Parameter)}
+        batch = {name: v for name, v in given.items() if not isinstance(v, nn.Parameter)}
         return call.run(
             model, name, self.module, lambda *_: self._run_split(name, inputs), (), batch
         )

@@ -7,7 +7,7 @@ differ the values are compared: rounding drift is healed from the lead, anything
 
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from typing import NoReturn
 
@@ -52,6 +52,29 @@ class Agreement:
         self.next_check = 0.0
         self.devices: list[torch.device] = []
         """Those of its weights, but for the host."""
+        self.is_in_doubt = True
+        """Whether the workers may have other weights, as they have not called it together since."""
+
+    def poll(
+        self,
+        model: nn.Module,
+        arguments: Iterable[tuple[str, Tensor]],
+        all_come: Callable[[int], bool],
+    ) -> bool:
+        """Whether all workers make this call on the same values. Any may stay away."""
+        inputs = [(name, t) for name, t in islice(arguments, _MOST_INPUTS) if _is_comparable(t)]
+        compared = [("", torch.default_generator.get_state())]
+        if self.is_in_doubt:
+            compared += [*inputs, *_state_of(model)]
+        else:
+            compared += [(name, tensor) for name, tensor in inputs if tensor.is_cpu]
+        with unobserved():
+            values = _digest(compared)
+        shapes = tuple(tensor.shape for _, tensor in inputs)
+        are_together = all_come(hash((values, shapes, model.training, torch.is_grad_enabled())))
+        if are_together or torch.is_grad_enabled() or model.training:
+            self.is_in_doubt = not are_together
+        return are_together
 
     def check(self, model: nn.Module, arguments: Iterable[tuple[str, Tensor]], tag: str) -> None:
         if workers() == 1:

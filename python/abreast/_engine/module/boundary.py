@@ -19,10 +19,11 @@ from abreast._engine.tensor.trees import replace_tensors
 from abreast._engine.world import OTHER_THREAD, TRANSFORMED, dispatcher, kept_apart_by, world
 from abreast._errors import AbreastError
 from abreast._native.steady import Gate
-from abreast._place import is_alone, workers
+from abreast._place import alone, is_alone, workers
 from abreast._report import note, script_line
 
 _NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
+_NOT_ALL = "not all workers make that call, with the same batch, weights and generator"
 _RUNS_WHOLE = {
     OTHER_THREAD: "it is made from another thread; those of the thread that ran `parallel` split",
     TRANSFORMED: "it is made under a `torch.func` transform; `torch.autograd.grad` would split",
@@ -66,6 +67,12 @@ class Boundary(Gate):
             if world.survey:
                 return world.survey.visit(self._inside, module, args, kwargs)
             return self._inside(module, args, kwargs)
+        if not is_in_company():
+            return call_plainly(module)(*args, **kwargs)
+        if workers() > 1 and not self.model.is_called_by_all(module, args, kwargs):
+            note(f"{self.name} runs whole at {script_line()}, because {_NOT_ALL}")
+            with alone():
+                return call_plainly(module)(*args, **kwargs)
         if not can_split(self.model):
             return call_plainly(module)(*args, **kwargs)
         return call.run(self.model, self.name, module, self._inside, args, kwargs)
@@ -139,13 +146,18 @@ def is_inside() -> bool:
     return world.is_inside and dispatcher.is_here()
 
 
-def can_split(model: call.Model) -> bool:
+def is_in_company() -> bool:
     if torch.compiler.is_compiling() or is_tracing():
         return False
     if reason := kept_apart_by() or (None if dispatcher.is_here() else OTHER_THREAD):
         if reason in _RUNS_WHOLE:
             note(f"the call at {script_line()} runs whole, because {_RUNS_WHOLE[reason]}")
         return False
+    return True
+
+
+def can_split(model: call.Model) -> bool:
+    """For a call that all workers make. The planner may shed some."""
     if planning.current and not world.backward:
         planning.current.at_call(model)
     return workers() > 1 or model.max_rows is not None

@@ -37,9 +37,19 @@ class Model:
     whole: Collection[str]
     max_rows: int | None
     agreement: Agreement = field(default_factory=Agreement)
+    all_come: Callable[[int], bool] | None = None
+    """For one that was found instead, tells whether all workers make a call that has this digest."""
+
+    def is_called_by_all(self, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        if self.all_come is None:
+            return True
+        with meter.OwnTime():
+            return self.agreement.poll(module, _inputs(module, args, kwargs), self.all_come)
 
 
 models: WeakKeyDictionary[nn.Module, Model] = WeakKeyDictionary()
+on_entry: list[Callable[[], None]] = []
+"""Each is called before a call that the workers make together."""
 
 
 def run(
@@ -51,6 +61,8 @@ def run(
     kwargs: Kwargs,
 ) -> Any:
     """Calls `forward`, which runs `module` on the arguments, with the other workers."""
+    for hook in on_entry if world.backward is None else ():
+        hook()
     mode = "training" if module.training else "evaluating"
     gradients = "" if torch.is_grad_enabled() else ", no grad"
     root, call = model.root(), Call(torch.is_grad_enabled(), model.max_rows)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from abreast import _record
 from abreast._compat import autograd, modules
-from abreast._compat.dispatch import on_script_calls
+from abreast._compat.dispatch import is_tracing, on_script_calls
 from abreast._compat.tensors import on_data_assignment
 from abreast._engine.grads import backward, deferred, functions, hooks
 from abreast._engine.module import planning
@@ -35,6 +35,7 @@ def install(
     _patch_torch()
     dispatcher.belong_here(True)
     if module in models and not (split or whole or max_rows or accumulate > 1):
+        models[module].all_come = None
         return  # With the options that it was given before.
     world.has_chunks |= max_rows is not None
     model = models[module] = Model(ref(module), split, whole, max_rows)
@@ -42,6 +43,31 @@ def install(
     finalize(module, _release, [ref(weight) for weight in module.parameters()])
     if accumulate > 1:
         deferred.backwards_per_sum.update(dict.fromkeys(module.parameters(), accumulate))
+
+
+def find(module: nn.Module, all_come: Callable[[int], bool]) -> None:
+    """Makes a module parallel, for those of its calls that all workers come to with one batch."""
+    if world.is_inside or kept_apart_by() or is_tracing():
+        return
+    _patch_torch()
+    parts = dict(module.named_modules())
+    known = [
+        b for part in parts.values() if isinstance(b := modules.interceptor_of(part), Boundary)
+    ]
+    new = {name: part for name, part in parts.items() if modules.interceptor_of(part) is None}
+    if known and not any(True for part in new.values() for _ in part.parameters(recurse=False)):
+        # Such as a slice of a `Sequential`, which is made anew for each call.
+        for name, part in new.items():
+            modules.intercept(part, Boundary(known[0].model, name, part))
+    else:
+        install(module, {}, (), None, 1)
+        models[module].all_come = all_come
+
+
+def find_in_graphs(all_come: Callable[[int], bool]) -> None:
+    """The same for the weights that a compiled graph uses."""
+    _patch_torch()
+    world.all_come = all_come
 
 
 def _give_boundaries(model: Model, path: str, module: nn.Module) -> None:

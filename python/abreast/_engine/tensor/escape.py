@@ -74,3 +74,10 @@ def join_held() -> None:
     if workers() > 1 and not kept_apart_by():
         _join_agreed(_held(), "joining what the script holds")
         deferred.finish()
+
+
+def catch_up() -> None:
+    """Puts the counts right after the workers were stopped at different points. A collective."""
+    witness.take()
+    made = peers.exchange(b"%d" % dispatcher.cells_made, "catching up")
+    dispatcher.restart(max(map(int, made)))

@@ -1,0 +1,167 @@
+"""Files are written by one worker, and read back by all.
+
+Opening one for writing is a meeting. The others get a private file in its place, so their writes
+need no meeting and go nowhere. Closing it waits for the writer, and so does reading a file that is
+still open.
+"""
+
+import builtins
+import fcntl
+import io
+import os
+import stat
+import sys
+import tempfile
+from collections import Counter
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ref
+
+from abreast._effects.actor import callers, ledger, paths
+from abreast._imports import after_import
+from abreast._place import alone, rank
+
+# A larger file that is to be read as well as written is opened by every worker.
+MOST_COPIED_BYTES = 256 << 20
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+Inode = tuple[int, int]
+
+
+class _Written(NamedTuple):
+    """A descriptor that stands for a file which one worker writes."""
+
+    inode: Inode
+    actor: int
+    own_inode: Inode
+    is_sink: bool
+
+
+_written: dict[int, _Written] = {}
+_open_now: Counter[Inode] = Counter()
+
+
+def prepare() -> None:
+    ledger.replace(os, "open", _open_descriptor)
+    ledger.replace(os, "close", _close_descriptor)
+    ledger.replace(os, "stat", _stat)
+    builtins.open = ledger.replace(io, "open", _open)
+    paths.follow_os_in_pathlib()
+    for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):
+        after_import(module, partial(_follow_builtins, name))
+
+
+def _follow_builtins(name: str, module: Any) -> None:
+    setattr(module, name, open)
+
+
+def _inode(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
+
+def _open(plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    has_opener = kwargs.get("opener") is not None or len(args) > 5
+    may_meet = _open_now or (isinstance(mode, str) and mode.strip("rbt"))
+    if may_meet and not (has_opener or isinstance(file, int)) and ledger.is_in_step():
+        kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
+    opened = plain(file, mode, *args, **kwargs)
+    if _written and (written := _written.get(opened.fileno())):
+        raw = getattr(getattr(opened, "buffer", opened), "raw", opened)
+        if raw.closefd:
+            raw.close = partial(_close_file, ref(raw))
+        if written.is_sink and written.own_inode == _inode(os.fstat(raw.fileno())):
+            raw.write = partial(_skip, raw.fileno())
+    return opened
+
+
+def _skip(descriptor: int, data: Any) -> int:
+    """Moves on as writing would, and takes no space."""
+    count = memoryview(data).nbytes
+    if (end := os.lseek(descriptor, count, os.SEEK_CUR)) > os.fstat(descriptor).st_size:
+        os.ftruncate(descriptor, end)
+    return count
+
+
+def _open_descriptor(plain: Any, path: Any, flags: int, mode: int = 0o777, **options: Any) -> int:
+    def open_it() -> int:
+        return plain(path, flags, mode, **options)
+
+    if not flags & _WRITES:
+        return _for_reading(open_it()) if _open_now else open_it()
+    is_unnamed = flags & os.O_DIRECTORY or options.get("dir_fd") is not None
+    if is_unnamed or (site := ledger.here()) is None:
+        return open_it()
+    if callers.is_left_alone(name := paths.absolute(path)):
+        return open_it()
+
+    own: list[int] = []
+
+    def open_for_all() -> tuple[Inode, int, bytes | None]:
+        own.append(open_it())
+        status = os.fstat(own[0])
+        return _inode(status), status.st_size, _contents(own[0]) if flags & os.O_RDWR else b""
+
+    done = ledger.meet(site, (name, flags), open_for_all)
+    assert done
+    inode, size, contents = done.result()
+    if not own and (contents is None or rank() == 0):
+        # The lead has come too late, and may yet write what no other worker does.
+        return plain(path, flags & ~(os.O_EXCL | os.O_TRUNC), mode)
+    descriptor = own[0] if own else private_file(contents, size, flags)
+    is_sink = not (own or flags & os.O_RDWR)
+    _written[descriptor] = _Written(inode, done.actor, _inode(os.fstat(descriptor)), is_sink)
+    _open_now[inode] += 1
+    return descriptor
+
+
+def _contents(descriptor: int) -> bytes | None:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_COPIED_BYTES:
+        return None
+    return os.pread(descriptor, status.st_size, 0)
+
+
+def private_file(contents: bytes, size: int = 0, flags: int = 0) -> int:
+    with alone(), tempfile.TemporaryFile() as file:
+        file.write(contents)
+        file.truncate(max(size, len(contents)))
+        file.seek(0)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags & os.O_APPEND)
+        return os.dup(file.fileno())
+
+
+def _for_reading(descriptor: int) -> int:
+    """The lead may write on while another worker reads, so those read what it had then."""
+    inode = _inode(os.fstat(descriptor))
+    if inode not in _open_now or (site := ledger.here()) is None:
+        return descriptor
+    done = ledger.meet(site, inode, lambda: _contents(descriptor))
+    if done is None or done.is_own or done.value is None:
+        return descriptor
+    os.close(descriptor)
+    return private_file(done.value)
+
+
+def _stat(plain: Any, /, *args: Any, **kwargs: Any) -> os.stat_result:
+    status = plain(*args, **kwargs)
+    if not _open_now or (inode := _inode(status)) not in _open_now:
+        return status
+    return ledger.act(ledger.here(), inode, lambda: plain(*args, **kwargs))
+
+
+def _close_file(pointer: "ref[io.FileIO]") -> None:
+    if (raw := pointer()) is not None and not raw.closed:
+        _close_descriptor(lambda _: io.FileIO.close(raw), raw.fileno())
+
+
+def _close_descriptor(plain: Any, descriptor: int, /) -> None:
+    if (written := _written.pop(descriptor, None)) is None:
+        return plain(descriptor)
+    _open_now[written.inode] -= 1
+    if not _open_now[written.inode]:
+        del _open_now[written.inode]
+    # It may have been closed out of our sight, and its number used again.
+    is_the_same = written.own_inode == _inode(os.fstat(descriptor))
+    plain(descriptor)
+    if is_the_same and not sys.is_finalizing() and ledger.is_in_step():
+        ledger.meet(hash(written.inode), 0, lambda: None, written.actor, gathers=False)

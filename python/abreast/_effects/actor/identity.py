@@ -1,0 +1,50 @@
+"""What tells one process from another is the lead's: its id, its entropy, its temporary names.
+
+A script that has asked for its rank may well use the first and the last to tell its workers apart,
+and so gets each worker's own.
+"""
+
+import os
+import random
+import sys
+import tempfile
+from typing import Any
+
+from abreast._effects.actor import callers, ledger
+from abreast._place import place
+
+_leads_pid: list[int] = []
+
+
+def prepare() -> None:
+    ledger.replace(os, "getpid", _getpid)
+    ledger.replace(os, "kill", _kill)
+    random._urandom = ledger.replace(os, "urandom", _as_the_lead)  # type: ignore[attr-defined]
+    ledger.replace(os, "get_terminal_size", _as_the_lead)
+    ledger.replace(tempfile._RandomNameSequence, "__next__", _temporary_name)  # type: ignore[attr-defined]
+
+
+def learn() -> None:
+    done = ledger.meet(0, 0, lambda: place().process, actor=0, gathers=False)
+    _leads_pid[:] = [done.value] if done else []
+
+
+def _getpid(plain: Any) -> int:
+    is_shared = _leads_pid and ledger.is_in_step() and not place().is_known
+    # Python's own library goes by it to notice a fork.
+    return _leads_pid[0] if is_shared and callers.digest_of(sys._getframe(2).f_code) else plain()
+
+
+def _kill(plain: Any, pid: int, signal: int, /) -> None:
+    """To the script, the lead's id is its own."""
+    is_own = [pid] == _leads_pid and ledger.is_in_step() and not place().is_known
+    plain(place().process if is_own else pid, signal)
+
+
+def _as_the_lead(plain: Any, /, *args: Any) -> Any:
+    return ledger.act(ledger.here(), args, lambda: plain(*args), gathers=False)
+
+
+def _temporary_name(plain: Any, names: Any) -> str:
+    site = None if place().is_known else ledger.here()
+    return ledger.act(site, 0, lambda: plain(names), gathers=False)

@@ -1,0 +1,155 @@
+"""Has one worker make a call for all who come to it. The meetings themselves are Rust's."""
+
+import os
+import pickle
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import update_wrapper, wraps
+from types import FunctionType
+from typing import Any
+
+from abreast._effects.actor import callers
+from abreast._errors import AbreastError, WorkerLost
+from abreast._native import comm
+from abreast._place import alone, alone_now, place
+
+_PATIENCE_SECONDS = {False: (30.0, 120.0), True: (2.0, 5.0)}
+"""The lead's and a follower's, by whether the script knows its rank and so may take any path."""
+
+
+@dataclass
+class _State:
+    ledger: comm.Ledger | None = None
+    is_spoilt: bool = False
+    """Whether a file was left half written by a worker that has died."""
+
+
+_state = _State()
+
+
+def open_in(group: comm.Group, book: comm.Book) -> comm.Ledger:
+    _state.ledger = group.ledger(book, alone_now)
+    os.register_at_fork(after_in_child=close)
+    return _state.ledger
+
+
+def close() -> None:
+    """From now on every worker acts for itself."""
+    if _state.ledger:
+        _state.ledger.close()
+
+
+def is_in_step() -> bool:
+    """Whether this is the script's own thread, in the company of other workers."""
+    return _state.ledger is not None and _state.ledger.is_in_step()
+
+
+def here(for_abreast: bool = False) -> int | None:
+    """The site of a meeting for the running call, or None if this worker is to make it itself."""
+    return callers.site(for_abreast) if is_in_step() else None
+
+
+@dataclass(frozen=True)
+class Done:
+    actor: int
+    value: Any = None
+    error: BaseException | None = None
+
+    @property
+    def is_own(self) -> bool:
+        return self.actor == place().rank
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def meet(
+    site: int,
+    job: Hashable,
+    call: Callable[[], Any],
+    actor: int | None = None,
+    gathers: bool = True,
+) -> Done | None:
+    """None only if `actor` stays away. Unless it `gathers`, nobody is waited for but the actor."""
+    assert _state.ledger
+    ledger, rank, own = _state.ledger, place().rank, list[Done]()
+
+    def work(_is_unanimous: bool) -> bytes:
+        try:
+            if rank and (_state.is_spoilt or not place().is_known) and ledger.has_ended(0):
+                raise WorkerLost("worker 0 has ended, and what it has written may be incomplete")
+            with alone():
+                own.append(Done(rank, call()))
+        except Exception as error:
+            own.append(Done(rank, error=error))
+        return _pickled(own[0])
+
+    patience = _PATIENCE_SECONDS[place().is_known][rank > 0]
+    found = ledger.meet(site, hash(job), actor, gathers, patience, work)
+    if found is None:
+        _state.is_spoilt |= ledger.has_ended(actor or 0)
+        return None
+    return own.pop() if own else Done(found[0], *pickle.loads(found[1]))
+
+
+def _pickled(done: Done) -> bytes:
+    try:
+        pickle.loads(message := pickle.dumps((done.value, done.error)))
+    except Exception:
+        return pickle.dumps((None, done.error and AbreastError(f"on the lead: {done.error!r}")))
+    return message
+
+
+def act(site: int | None, job: Hashable, call: Callable[[], Any], gathers: bool = True) -> Any:
+    """What `call` gives, or raises, on one of the workers that come with this job."""
+    done = None if site is None else meet(site, job, call, gathers=gathers)
+    return call() if done is None else done.result()
+
+
+def all_come(job: int) -> bool:
+    """Whether every worker is at the running call, with this same job."""
+    if (site := here(for_abreast=True)) is None:
+        return False
+    assert _state.ledger
+    patience = _PATIENCE_SECONDS[place().is_known][place().rank > 0]
+    found = _state.ledger.meet(site, job, None, True, patience, lambda all_came: b"!" * all_came)
+    return bool(found and found[1])
+
+
+Handler = Callable[..., Any]
+"""Is given the plain function, and then the call's arguments."""
+
+
+class StandIn:
+    """For a built-in function, which does not become a method where a class keeps it."""
+
+    def __init__(self, plain: Any, handler: Handler) -> None:
+        update_wrapper(self, plain)
+        self._plain, self._handler = plain, handler
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._handler(self._plain, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._plain.__name__
+
+
+def replace(owner: Any, name: str, handler: Handler) -> Any:
+    """Has `handler` make each call of a module's function or of a class's method."""
+    plain = getattr(owner, name)
+
+    @wraps(plain)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return handler(plain, *args, **kwargs)
+
+    is_method = isinstance(owner, type) or isinstance(plain, FunctionType)
+    stand_in = function if is_method else StandIn(plain, handler)
+    if not is_method:
+        stand_in.__module__ = owner.__name__
+    setattr(owner, name, stand_in)
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if plain in able:
+            able.add(stand_in)
+    return stand_in

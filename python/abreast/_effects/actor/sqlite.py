@@ -1,0 +1,135 @@
+"""SQLite: the lead runs every statement, and all workers get its rows.
+
+The others are connected too, for what they read by themselves, as a loader's process does.
+"""
+
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from abreast._effects.actor import callers, ledger, paths
+from abreast._place import place
+
+
+def adapt() -> None:
+    sqlite3.dbapi2.connect = ledger.replace(sqlite3, "connect", _connect)
+
+
+def _connect(plain: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    name = str(database)
+    is_private = not name or ":memory:" in name or "mode=memory" in name or "mode=ro" in name
+    if is_private or len(args) > 4 or callers.is_left_alone(paths.absolute(database)):
+        return plain(database, *args, **kwargs)
+    if (site := ledger.here()) is None:
+        return plain(database, *args, **kwargs)
+    kwargs["factory"] = _mixed(_Connection, kwargs.get("factory", sqlite3.Connection))
+    ledger.act(site, name, lambda: plain(database, *args, **kwargs).close())
+    connection = plain(database, *args, **kwargs)
+    connection.name = name
+    return connection
+
+
+@cache
+def _mixed(ours: type, kind: type) -> type:
+    return ours if issubclass(ours, kind) else type(kind.__name__, (kind, ours), {})
+
+
+class _Connection(sqlite3.Connection):
+    name = ""
+    _leads: tuple[bool, int] | None = None
+
+    def _on_the_lead(self, job: object, call: Callable[[], Any]) -> Any:
+        # A worker that has begun a transaction of its own must also end it.
+        is_apart = place().rank > 0 and super().in_transaction
+        if is_apart or (site := ledger.here()) is None:
+            self._leads = None
+            return call()
+        plain = super()
+        done = ledger.meet(
+            site,
+            (self.name, repr(job) if place().is_known else 0),
+            lambda: (call(), (plain.in_transaction, plain.total_changes)),
+            actor=0,
+        )
+        result, self._leads = (call(), None) if done is None else done.result()
+        return result
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._leads[0] if self._leads and place().rank else super().in_transaction
+
+    @property
+    def total_changes(self) -> int:
+        return self._leads[1] if self._leads else super().total_changes
+
+    def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
+        return super().cursor(_mixed(_Cursor, factory))
+
+    def execute(self, sql: str, values: Any = (), /) -> Any:
+        return self.cursor().execute(sql, values)
+
+    def executemany(self, sql: str, values: Any, /) -> Any:
+        return self.cursor().executemany(sql, values)
+
+    def executescript(self, sql: str, /) -> Any:
+        return self.cursor().executescript(sql)
+
+    def commit(self) -> None:
+        self._on_the_lead("commit", super().commit)
+
+    def rollback(self) -> None:
+        self._on_the_lead("rollback", super().rollback)
+
+    def __exit__(self, *error: Any) -> Any:
+        leave = super().__exit__
+        return self._on_the_lead("leave", lambda: leave(*error))
+
+
+class _Cursor(sqlite3.Cursor):
+    """It has all of a statement's rows at once."""
+
+    connection: _Connection
+    rowcount, lastrowid = -1, None
+
+    def __init__(self, connection: _Connection) -> None:
+        super().__init__(connection)
+        self._rows: deque[Any] = deque()
+
+    def _run(self, name: str, *args: Any) -> "_Cursor":
+        def run() -> tuple[Any, ...]:
+            plain = getattr(sqlite3.Cursor(self.connection), name)(*args)
+            return plain.description, plain.rowcount, plain.lastrowid, plain.fetchall()
+
+        columns, self.rowcount, self.lastrowid, rows = self.connection._on_the_lead(args, run)
+        self._rows = deque(rows)
+        # `sqlite3.Row` reads the names from a cursor's own description.
+        names = ('null as "{}"'.format(column[0].replace('"', '""')) for column in columns or ())
+        super().execute(f"select {', '.join(names)} where 0" if columns else "")
+        return self
+
+    def execute(self, sql: str, values: Any = (), /) -> "_Cursor":
+        return self._run("execute", sql, values)
+
+    def executemany(self, sql: str, values: Iterable[Any], /) -> "_Cursor":
+        return self._run("executemany", sql, list(values))
+
+    def executescript(self, sql: str, /) -> "_Cursor":
+        return self._run("executescript", sql)
+
+    def __next__(self) -> Any:
+        if not self._rows:
+            raise StopIteration
+        row = self._rows.popleft()
+        return self.row_factory(self, row) if self.row_factory else row  # type: ignore[arg-type]
+
+    def fetchone(self) -> Any:
+        return next(self, None)
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        count = min(self.arraysize if size is None else size, len(self._rows))
+        return [next(self) for _ in range(count)]
+
+    def fetchall(self) -> list[Any]:
+        return list(self)

@@ -1,0 +1,45 @@
+"""Makes a module with weights parallel when the script calls it from outside any other."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast import _models
+from abreast._compat import modules
+from abreast._effects.actor import ledger
+from abreast._imports import after_import
+
+_OF_LOADERS = torch.utils.data.__path__[0]
+
+
+def install() -> None:
+    modules.on_unintercepted_calls(_find)
+    after_import("torch._dynamo", _expect_compiled_code)
+
+
+def _find(module: nn.Module) -> None:
+    if not (_models.finding.is_on and ledger.is_in_step()) or modules.compiler() is not None:
+        return
+    if next(module.parameters(), None) is not None and not _is_for_a_loader():
+        from abreast import _engine
+
+        _engine.find(module, ledger.all_come)
+
+
+def _is_for_a_loader() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(_OF_LOADERS):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _expect_compiled_code(_dynamo: Any) -> None:
+    """A model that is only ever called in a compiled function is found by its graph."""
+    from abreast import _engine
+    from abreast._compat.dynamo import leave_alone
+
+    leave_alone(["abreast._effects", "abreast._unedited"], [_find, ledger.StandIn.__call__])
+    _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))
