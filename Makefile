@@ -25,7 +25,7 @@ test: setup
 
 ## Run the long forms of the sameness tests: 5 workers, 4,000 random models, all torch's samples.
 soak: setup
-	$(BIN)/pytest -m slow tests/corpus tests/split tests/compiled tests/devices
+	$(BIN)/pytest -m slow tests/corpus tests/split tests/compiled tests/devices tests/unedited
 
 lint: setup
 	cargo fmt --check
@@ -41,10 +41,12 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix --exit-zero --quiet
 	$(BIN)/ruff format
 
-## Pin the development packages again, after a change to requirements/dev.in.
+## Pin the development packages again, after a change to a list in requirements/.
 lock: | $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
-		requirements/dev.in -o requirements/dev.txt
+	for set in dev trainers; do \
+		$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+			requirements/$$set.in -o requirements/$$set.txt || exit; \
+	done
 
 clean:
 	cargo clean

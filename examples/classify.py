@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import abreast
 from classifiers import MODELS, SIDE
 from glyphs import labelled_images
 
@@ -35,14 +34,14 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = abreast.device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     images, labels = labelled_images(args.data, "train", SIDE)
     classes = int(labels.max()) + 1
     training = TensorDataset(images[: args.samples], labels[: args.samples])
-    loader = abreast.loader(DataLoader(training, args.batch_size, shuffle=True))
+    loader = DataLoader(training, args.batch_size, shuffle=True)
     testing = DataLoader(TensorDataset(*labelled_images(args.data, "t10k", SIDE)), 100)
 
-    model = abreast.parallel(MODELS[args.model](classes).to(device))
+    model = MODELS[args.model](classes).to(device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)
     for epoch in range(1, args.epochs + 1):
         model.train()

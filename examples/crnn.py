@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-import abreast
 from glyphs import DIGITS, draw
 
 HEIGHT = 16
@@ -86,12 +85,12 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = abreast.device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     training = Numbers(args.steps * args.batch_size, seed=0)
-    loader = abreast.loader(DataLoader(training, args.batch_size, collate_fn=collate))
+    loader = DataLoader(training, args.batch_size, collate_fn=collate)
     validation = DataLoader(Numbers(250, seed=1), 100, collate_fn=collate)
 
-    model = abreast.parallel(CRNN().to(device))
+    model = CRNN().to(device)
     optimizer = torch.optim.Adadelta(model.parameters())
     for step, (images, widths, texts) in enumerate(loader, 1):
         targets = torch.tensor([DIGITS.index(c) for c in "".join(texts)], device=device)

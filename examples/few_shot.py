@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import nms
 
-import abreast
 from glyphs import DIGITS, draw
 
 SCENE, CROP, STRIDE, CHANNELS = 72, 48, 8, 96
@@ -179,9 +178,9 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = abreast.device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     scenes = Scenes(args.shots, seed=0)
-    model = abreast.parallel(Detector().to(device))
+    model = Detector().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     base_steps, seconds = 2 * args.steps // 3, []
     for step in range(1, args.steps + 1):

@@ -14,8 +14,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-import abreast
-
 IGNORED = -100
 STYLES = ["%B %-d, %Y", "%-d %B %Y", "%A, %-d %b %Y", "day %-d of %B in the year %Y"]
 
@@ -47,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = abreast.device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.padding_side = "right"
@@ -64,10 +62,10 @@ def main() -> None:
         return {name: tensor.to(device) for name, tensor in batch.items()}
 
     training = dates(args.steps * args.accumulate * args.batch_size, seed=0)
-    batches = iter(abreast.loader(DataLoader(training, args.batch_size, collate_fn=collate)))
+    batches = iter(DataLoader(training, args.batch_size, collate_fn=collate))
     validation = on_device(collate(dates(40, seed=1)))
 
-    model = abreast.parallel(AutoModelForCausalLM.from_pretrained(args.model).to(device))
+    model = AutoModelForCausalLM.from_pretrained(args.model).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.steps)
     print(f"step 0  {evaluate(model, validation)}")
@@ -84,8 +82,8 @@ def main() -> None:
         if step % 8 == 0 or step == args.steps:
             print(f"step {step}  {evaluate(model, validation)}")
     if args.out:
-        abreast.once(model.save_pretrained, args.out)
-        abreast.once(tokenizer.save_pretrained, args.out)
+        model.save_pretrained(args.out)
+        tokenizer.save_pretrained(args.out)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import abreast
 from glyphs import labelled_images
 
 SIDE, NOISE, CLASSES = 16, 32, 10
@@ -90,14 +89,14 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = abreast.device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     known, known_labels = labelled_images(args.data, "train", SIDE)
     loader = DataLoader(TensorDataset(known, known_labels), args.batch_size, shuffle=True)
-    batches = chain.from_iterable(repeat(abreast.loader(loader)))
+    batches = chain.from_iterable(repeat(loader))
     wanted = torch.arange(CLASSES).repeat(20)
 
-    generator = abreast.parallel(Generator().to(device))
-    critic = abreast.parallel(Critic().to(device))
+    generator = Generator().to(device)
+    critic = Critic().to(device)
     for_generator = torch.optim.AdamW(generator.parameters(), 1e-3, betas=(0.5, 0.9))
     for_critic = torch.optim.AdamW(critic.parameters(), 1e-3, betas=(0.5, 0.9))
     for step, (real, labels) in enumerate(islice(batches, args.steps), 1):
@@ -122,7 +121,7 @@ def main() -> None:
             score = (known_labels[nearest] == wanted).float().mean()
             print(f"step {step}  loss {loss.item():.4f}  samples of the right class {score:.1%}")
     if args.out:
-        abreast.once(save_sheet, sample(generator, wanted.to(device)), args.out)
+        save_sheet(sample(generator, wanted.to(device)), args.out)
 
 
 if __name__ == "__main__":

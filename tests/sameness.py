@@ -113,18 +113,21 @@ def distance(want, got):
     return max(gaps)
 
 
-def outcome_of(case, options):
+def outcome_of(case, options, is_unedited=False):
     import abreast
     from abreast._engine import peers
+    from abreast._place import alone
 
     plain = SimpleNamespace(model=lambda m, **_: m, loader=lambda dl: dl, is_parallel=False)
     parallel = SimpleNamespace(
         model=partial(abreast.parallel, **options), loader=abreast.loader, is_parallel=True
     )
     plain.in_chunks = parallel.in_chunks = bool(options)
+    parallel, apart = (plain, alone) if is_unedited else (parallel, contextlib.nullcontext)
     said = io.StringIO()
     try:
-        want = _call(case, plain)
+        with apart():
+            want = _call(case, plain)
         assert want, "the case returned nothing to compare"
         peers.traffic.clear()
         with contextlib.redirect_stderr(said):
@@ -132,7 +135,9 @@ def outcome_of(case, options):
         outcome = {"gap": gap, "worst": worst, "tolerance": getattr(case, "tolerance", TOLERANCE)}
         outcome |= {"said": said.getvalue(), "traffic": dict(peers.traffic)}
         if getattr(case, "counts_work", True) and not options:
-            outcome |= {"plain_work": _count_work(case, plain), "work": _count_work(case, parallel)}
+            with apart():
+                outcome["plain_work"] = _count_work(case, plain)
+            outcome["work"] = _count_work(case, parallel)
     except Exception:
         return {"error": traceback.format_exc()}
     return outcome
@@ -140,14 +145,18 @@ def outcome_of(case, options):
 
 def main():
     import abreast
+    import torch
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--into", type=Path)
     parser.add_argument("--max-rows", type=int)
+    parser.add_argument("--unedited", action="store_true", help="wrap nothing")
     parser.add_argument("files", nargs="+")
     given = parser.parse_args()
     folder, options = given.into, {"max_rows": given.max_rows} if given.max_rows else {}
     results = {}
+    if not given.unedited:
+        abreast.parallel(torch.nn.Identity())  # From here on, no other model is made parallel.
     for argument in given.files:
         path, _, chosen = argument.partition("::")
         sys.path.insert(0, str(Path(path).parent))
@@ -156,7 +165,7 @@ def main():
         spec.loader.exec_module(module)
         for name in chosen.split(",") if chosen else case_names(path):
             case = getattr(module, f"case_{name}", None) or module.run
-            result = results[name] = outcome_of(case, options)
+            result = results[name] = outcome_of(case, options, given.unedited)
             if "error" in result:
                 print(f"{name:28} {result['error']}")
                 continue

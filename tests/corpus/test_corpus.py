@@ -10,9 +10,13 @@ CASES = sorted(Path(__file__).parent.glob("cases/*.py"))
 UNCOUNTED = {"sparse_embedding"}
 
 
-@pytest.fixture(scope="module", params=[2, 3, pytest.param(5, marks=pytest.mark.slow)])
+SLOW = [pytest.param(run, marks=pytest.mark.slow) for run in ("2", "3 --unedited", "5")]
+
+
+@pytest.fixture(scope="module", params=["2 --unedited", "3", *SLOW])
 def outcomes(request, tmp_path_factory):
-    return sameness.outcomes(request.param, CASES, tmp_path_factory.mktemp("corpus"))
+    workers, *flags = request.param.split()
+    return sameness.outcomes(int(workers), [*flags, *CASES], tmp_path_factory.mktemp("corpus"))
 
 
 @pytest.mark.parametrize("case", [path.stem for path in CASES])

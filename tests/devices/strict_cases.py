@@ -105,6 +105,7 @@ def contracts():
     return found
 
 
+abreast.parallel(torch.nn.Identity())  # From here on, no other model is made parallel.
 folder, depth = Path(sys.argv[1]), int(sys.argv[2])
 names = [name for name in sameness.case_names(cuda_cases.__file__) if name not in NEED_CUDA]
 found = {

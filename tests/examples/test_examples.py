@@ -95,7 +95,13 @@ def test_one_device_predicts_what_three_trained(alone, shared):
     )
 
 
-def test_the_tuned_model_is_saved(folder, shared):
+def test_they_leave_the_same_files_and_know_nothing_of_abreast(folder, alone):
+    left = [
+        sorted(p.relative_to(f) for p in f.rglob("*"))
+        for f in (folder / "alone", folder / "shared")
+    ]
+    assert left[0] == left[1]
+    assert not any("import abreast" in file.read_text() for file in EXAMPLES.glob("*.py"))
     assert (folder / "shared/tuned/model.safetensors").exists()
 
 

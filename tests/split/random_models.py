@@ -153,6 +153,7 @@ def compare(got, recipe):
 
 def main(first, count):
     excused = 0
+    abreast.parallel(nn.Identity())  # From here on, no other model is made parallel.
     for seed in range(first, first + count):
         dice = random.Random(seed)
         parts = [

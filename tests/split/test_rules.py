@@ -18,7 +18,8 @@ SOME = """add div where masked_fill sum mean amax max var_mean argmax any softma
     nn.functional.mse_loss nn.functional.binary_cross_entropy_with_logits nn.functional.dropout
     nn.functional.interpolate nn.functional.adaptive_avg_pool2d nn.functional.pad
     nn.functional.pixel_shuffle nn.functional.unfold nn.functional.grid_sample nn.functional.glu
-    nn.functional.prelu nn.functional.scaled_dot_product_attention"""
+    nn.functional.prelu sgn tensor_split nn.functional.alpha_dropout nn.functional.embedding_bag
+    nn.functional.scaled_dot_product_attention"""
 
 
 def check(*arguments, **options):

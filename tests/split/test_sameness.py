@@ -81,6 +81,12 @@ def test_random_models_match_plain_pytorch(workers, first_seed):
     assert "60 models are the same" in done.stdout
 
 
+def test_the_gradient_of_a_maximum_survives_a_replay_with_other_last_bits():
+    assert (
+        "1 models are the same" in launch.on_workers(1, HERE / "random_models.py", 1248, 1).stdout
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])

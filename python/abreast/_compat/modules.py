@@ -64,9 +64,9 @@ class _Lookout:
         return interceptor_of(module)
 
 
-def on_unintercepted_calls(meet: Callable[[nn.Module], None]) -> None:
+def on_unintercepted_calls(meet: Callable[[nn.Module], None] | None) -> None:
     """`meet` may give the module an interceptor, which then gets this very call."""
-    setattr(nn.Module, _HOOK, _Lookout(meet))
+    setattr(nn.Module, _HOOK, meet and _Lookout(meet))
 
 
 def keep_out_of_pickles() -> None:

@@ -6,7 +6,7 @@ import sys
 
 
 def set_on_builtin_type(kind: type, name: str, value: object) -> None:
-    """A subclass in its place would not do: pickles name it, and extensions test for the very type."""
+    """A subclass would not do: pickles name it, and extensions test for the very type."""
     assert sys.implementation.name == "cpython"
     (members,) = gc.get_referents(vars(kind))
     members[name] = value

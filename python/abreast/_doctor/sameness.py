@@ -24,8 +24,8 @@ PRECISIONS = {
 # Fused attention pads the first of these, and not the second.
 _LENGTHS = (13, 16)
 _TIMES_ROUNDING = 4
-# Where rounding alone moves the gradients by more than this, a fault could hide behind it.
-_MOST_ROUNDING = 0.05
+# Rounding may explain a gap of this size, but a fault could hide behind it.
+_LARGE_GAP = 0.05
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Comparison:
     def verdict(self) -> str:
         if not (self.draws_agree and self.gap <= _TIMES_ROUNDING * self.rounding):
             return "differs"
-        return "same" if self.rounding < _MOST_ROUNDING else "within rounding, which is large"
+        return "same" if self.gap < _LARGE_GAP else "within rounding, which is large"
 
 
 def compare(device: torch.device, size: Size, precisions: Sequence[str]) -> Iterator[Comparison]:

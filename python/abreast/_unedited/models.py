@@ -11,6 +11,7 @@ from abreast import _models
 from abreast._compat import modules
 from abreast._effects.actor import ledger
 from abreast._imports import after_import
+from abreast._place import workers
 
 _OF_LOADERS = torch.utils.data.__path__[0]
 
@@ -21,7 +22,9 @@ def install() -> None:
 
 
 def _find(module: nn.Module) -> None:
-    if not (_models.finding.is_on and ledger.is_in_step()) or modules.compiler() is not None:
+    if not _models.finding.is_on or workers() == 1:
+        return modules.on_unintercepted_calls(None)
+    if not ledger.is_in_step() or modules.compiler() is not None:
         return
     if next(module.parameters(), None) is not None and not _is_for_a_loader():
         from abreast import _engine

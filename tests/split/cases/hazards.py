@@ -1,6 +1,7 @@
 """What is free beneath autograd and must be kept right above it: aliases, hooks, Functions, code
 that goes round `__torch_function__`, and workers whose backwards could differ."""
 
+import itertools
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -335,3 +336,8 @@ def case_results_without_elements(wrap):
         return h + h.T.repeat(0, 2).sum() + h.repeat(2, 0).sum()
 
     return fit(wrap, between(use), 7, 4)
+
+
+def case_a_rate_that_draws_after_one_that_does_not(wrap):
+    rates = itertools.cycle([1.0, 0.5])
+    return fit(wrap, between(lambda h: h + F.alpha_dropout(h, next(rates), True)), 7, 4)

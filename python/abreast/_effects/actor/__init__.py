@@ -9,7 +9,7 @@ from abreast._native import comm
 
 
 def prepare() -> None:
-    """Puts the stand-ins in place, before a library keeps a plain function. They wait for `start`."""
+    """Puts stand-ins in place before a library keeps a plain function. They wait for `start`."""
     for part in (clock, commands, files, identity, libraries, paths):
         part.prepare()
 

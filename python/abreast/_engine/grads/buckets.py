@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._compat.tensors import flatten, unflatten
+from abreast._compat.tensors import flatten, is_zero_tensor, unflatten
 from abreast._engine import meter, peers
 from abreast._engine.world import Backward
 from abreast._transport import Pending
@@ -49,7 +49,7 @@ class Bucket:
         for n in alone:
             term = terms[n].resolve_conj()
             is_shared = term.numel() in shared_sizes or term.data_ptr() in places
-            if is_shared or not term.is_contiguous():
+            if is_shared or is_zero_tensor(term) or not term.is_contiguous():
                 term = term.clone(memory_format=torch.contiguous_format)
             terms[n] = term
             places.add(term.data_ptr())

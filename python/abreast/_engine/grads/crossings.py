@@ -14,7 +14,7 @@ from torch import Tensor
 
 from abreast import _record
 from abreast._compat.autograd import OwnFunction, for_each, is_batched, keeps_graph
-from abreast._compat.tensors import sparse_indices, sparse_values
+from abreast._compat.tensors import is_zero_tensor, sparse_indices, sparse_values
 from abreast._engine import peers
 from abreast._engine.grads import repeats
 from abreast._engine.guards import witness
@@ -94,6 +94,7 @@ def gathered(rows: Tensor, spec: Spec) -> Tensor:
     whole = rows.new_empty_strided(spec.size, spec.stride)
     if spec.nbytes:
         assert spec.grain and spec.layout
+        rows = rows.clone() if is_zero_tensor(rows) else rows  # Autograd's zeros have no memory.
         mine = flat(laid_out(rows.resolve_conj(), *spec.local[:2]))
         mine = mine.new_empty(0) if spec.layout.is_spare else mine
         periods = whole.numel() // sum(spec.grain)

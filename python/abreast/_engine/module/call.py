@@ -38,7 +38,7 @@ class Model:
     max_rows: int | None
     agreement: Agreement = field(default_factory=Agreement)
     all_come: Callable[[int], bool] | None = None
-    """For one that was found instead, tells whether all workers make a call that has this digest."""
+    """For one that was found instead, tells whether all workers make a call with this digest."""
 
     def is_called_by_all(self, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
         if self.all_come is None:

@@ -118,8 +118,6 @@ def _pattern(request: Request) -> Hashable:
             return slice
         if type(value) is int:
             return value if value in _DIMENSIONS else (int, value > 0)
-        if type(value) is float:
-            return float, value == 0
         return type(value), value
 
     try:

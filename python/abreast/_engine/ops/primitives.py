@@ -23,6 +23,7 @@ from abreast._engine.ops.operation import (
 from abreast._engine.ops.request import Request, Way, layout_of
 from abreast._engine.ops.steps import Fold, Step, planned, summed
 from abreast._engine.ops.whole import run_whole
+from abreast._engine.tensor import chunks
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import is_cut
@@ -114,5 +115,9 @@ def _with_gradient_of_extreme(way: Any, func: Any, args: Args, kwargs: Kwargs) -
     dims = [dim % x.ndim for dim in ([dims] if isinstance(dims, int) else dims)]
     wide = extreme.view([1 if dim in dims else n for dim, n in enumerate(x.shape)])
     ties = (x == wide) | (x.isnan() & wide.isnan())
+    if is_cut(ties) and ties._cell.history:
+        chunks.merged(
+            ties._cell
+        )  # With gradients, a replay may take a kernel with other last bits.
     average = torch.where(ties, x, 0).sum(dims) / ties.sum(dims)
     return WithValue.apply(average.view_as(extreme), extreme)

@@ -12,6 +12,7 @@ from abreast._engine.ops.kernels import (
     ctc,
     draws,
     losses,
+    opaque,
     pooling,
     recurrent,
 )
@@ -24,6 +25,7 @@ KERNELS: dict[str, Callable[[Request], Way | None]] = {
     **ctc.KERNELS,
     **draws.KERNELS,
     **losses.KERNELS,
+    **opaque.KERNELS,
     **pooling.KERNELS,
     **recurrent.KERNELS,
 }
