@@ -32,6 +32,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from abreast._engine import traffic
 from abreast._transport import connect
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -93,16 +94,13 @@ def case_a_teacher_a_copy_a_slice_and_a_model_for_each_trial():
 
 
 def case_compiled_models():
-    model, other, x, rows = mlp().eval(), mlp().eval(), torch.randn(12, 4), set()
-
-    def backend(graph, examples):
-        rows.update(len(t) for t in examples if t.shape[1:] == (4,) and len(t) != 8)
-        return graph.forward
-
-    step = torch.compile(lambda x: model(x).tanh(), backend=backend, fullgraph=True)
-    found = [step(x), torch.compile(other, backend=backend, fullgraph=True)(x), step(x), model(x)]
-    assert 12 // abreast.workers() in rows
-    return [*map(rounded, found)]
+    model, other, x, found = mlp().eval(), mlp().eval(), torch.randn(12, 4), []
+    step = torch.compile(lambda x: model(x).tanh(), backend="eager", fullgraph=True)
+    for call in (step, torch.compile(other, backend="eager", fullgraph=True), step, model):
+        before = traffic["gather"]
+        found.append(rounded(call(x)))
+        assert traffic["gather"] > before or abreast.workers() == 1
+    return found
 
 
 class Embedded(Dataset):
@@ -150,7 +148,7 @@ def case_folders_and_rolling_files():
         with pytest.raises(error):
             call()
     with pytest.raises(FileExistsError, match="best/final"):
-        Path("best/final").open("x")
+        Path("best/final").open("x").close()
     return Path("latest/final").read_text()
 
 

@@ -38,6 +38,8 @@ pub struct Terms {
     pub gathers: bool,
     /// How long to wait for a worker that has neither come nor gone on.
     pub patience: Duration,
+    /// Whether the script may send workers down paths of their own. If not, the lead's is the one.
+    pub may_diverge: bool,
 }
 
 /// One worker's stay at one meeting.
@@ -153,7 +155,8 @@ impl Ledger {
             latest.iter().zip([meeting, job]).for_each(|(word, value)| word.set(value));
         }
         place.waits_at.set(if terms.patience > PATROL { meeting } else { 0 });
-        let (is_common, key) = (self.common.contains(&site), xxh3_64(bytes_of(&[meeting, job])));
+        let (is_common, key) =
+            (terms.may_diverge && self.common.contains(&site), xxh3_64(bytes_of(&[meeting, job])));
         place.is_common.set(is_common.into());
         Visit { site, is_common, meeting, job, key, terms, since: Instant::now() }
     }
@@ -299,7 +302,8 @@ mod tests {
     use super::*;
     use crate::Group;
 
-    const JOB: Terms = Terms { actor: None, gathers: true, patience: Duration::from_secs(600) };
+    const JOB: Terms =
+        Terms { actor: None, gathers: true, patience: Duration::from_secs(600), may_diverge: true };
 
     /// What each of three workers makes of `script`. All stay until a last collective.
     fn on_three<T: Send>(script: impl Fn(&mut Ledger, &mut Group) -> T + Sync) -> Vec<T> {

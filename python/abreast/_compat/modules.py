@@ -60,7 +60,10 @@ class _Lookout:
         if module is None or torch.compiler.is_dynamo_compiling():
             return None
         if sys._getframe(1).f_code is FOR_THE_GATE["module_call"]:
-            self.meet(module)
+            try:
+                self.meet(module)
+            except AttributeError as error:  # Python would take it for the absence of this one.
+                raise RuntimeError(f"cannot look at this {type(module).__name__}") from error
         return interceptor_of(module)
 
 

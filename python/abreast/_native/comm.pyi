@@ -71,13 +71,11 @@ class Ledger:
         self,
         site: int,
         job: int,
-        actor: int | None,
-        gathers: bool,
-        patience: float,
+        terms: tuple[int | None, bool, float, bool],
         work: Callable[[bool], bytes],
     ) -> tuple[int, bytes] | None:
         """One worker calls `work`, with whether all have come for this job. Returns that one's
-        rank and its result, or None if `actor` has stayed away."""
+        rank and its result, or None if the actor has stayed away. `terms` are Rust's `Terms`."""
 
 @final
 class Clock:

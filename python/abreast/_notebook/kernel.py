@@ -72,7 +72,7 @@ class Kernel(IPythonKernel):
         return _typed(super().getpass, prompt, stream)
 
 
-class _App(IPKernelApp):
+class App(IPKernelApp):
     def init_signal(self) -> None:
         """`Cells` handles the signal."""
 
@@ -92,7 +92,7 @@ def _lead(cells: Cells) -> None:
     Kernel.cells = cells
     with Kernel.between_cells as stack:
         stack.enter_context(alone())
-        _App.launch_instance(kernel_class=Kernel)
+        App.launch_instance(kernel_class=Kernel)
     _hand_out(None)
 
 

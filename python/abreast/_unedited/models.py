@@ -9,6 +9,7 @@ from torch import nn
 
 from abreast import _models
 from abreast._compat import modules
+from abreast._compat.dispatch import on_the_side
 from abreast._effects.actor import ledger
 from abreast._imports import after_import
 from abreast._place import workers
@@ -27,7 +28,8 @@ def _find(module: nn.Module) -> None:
     if not ledger.is_in_step() or modules.compiler() is not None:
         return
     if next(module.parameters(), None) is not None and not _is_for_a_loader():
-        from abreast import _engine
+        with on_the_side():  # The script may be in any mode, and the import makes tensors.
+            from abreast import _engine
 
         _engine.find(module, ledger.all_come)
 
@@ -41,8 +43,10 @@ def _is_for_a_loader() -> bool:
 
 def _expect_compiled_code(_dynamo: Any) -> None:
     """A model that is only ever called in a compiled function is found by its graph."""
-    from abreast import _engine
     from abreast._compat.dynamo import leave_alone
+
+    with on_the_side():
+        from abreast import _engine
 
     leave_alone(["abreast._effects", "abreast._unedited"], [_find, ledger.StandIn.__call__])
     _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))

@@ -57,7 +57,8 @@ impl Clock {
         };
         let Some(site) = sharing.site(py, skipped)? else { return Ok(own) };
         let (ledger, is_float) = (sharing.ledger.get(), own.is_instance_of::<PyFloat>());
-        let terms = Terms { actor: None, gathers: false, patience: sharing.patience };
+        let terms =
+            Terms { actor: None, gathers: false, patience: sharing.patience, may_diverge: false };
         let bits = if is_float { own.extract::<f64>()?.to_bits() } else { own.extract()? };
         match ledger.attend(py, site, is_float.into(), terms)? {
             (visit, Turn::Act { .. }) => {

@@ -69,13 +69,12 @@ impl Ledger {
         &self,
         site: i64,
         job: i64,
-        actor: Option<usize>,
-        gathers: bool,
-        patience: f64,
+        terms: (Option<usize>, bool, f64, bool),
         work: &Bound<'py, PyAny>,
     ) -> PyResult<Option<(usize, Bound<'py, PyBytes>)>> {
+        let (actor, gathers, patience, may_diverge) = terms;
         let (py, patience) = (work.py(), Duration::from_secs_f64(patience));
-        let terms = Terms { actor, gathers, patience };
+        let terms = Terms { actor, gathers, patience, may_diverge };
         let attend = || self.attend(py, site as u64, job as u64, terms);
         match recorder().spend(Phase::Exchange, attend)? {
             (visit, Turn::Act { is_unanimous }) => {

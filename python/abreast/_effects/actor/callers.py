@@ -8,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+from abreast._compat.cpython import is_being_imported
+
 _OWN = (f"{Path(__file__).parent}/", f"{Path(__file__).parents[1]}/shared_paths.py")
 _ABREAST = f"{Path(__file__).parents[2]}/"
 _STANDARD = (sysconfig.get_path("stdlib") + "/", "<frozen ")
@@ -28,7 +30,8 @@ _NOT_FILES = ("/dev/fd/", "/dev/std", "/dev/null", "/dev/tty", "/dev/pts/", "/pr
 
 class Kind(Enum):
     SCRIPT = auto()
-    """The script's own code, or a library's that works for it."""
+    LIBRARY = auto()
+    """One that works for the script."""
     STANDARD = auto()
     """Python's library, which does as its caller says."""
     PASSING = auto()
@@ -49,7 +52,7 @@ def _kind(file: str, name: str) -> Kind:
             return Kind.LEFT_ALONE
         if _SHELLS.match(library[1]):
             return Kind.SHELL
-        return Kind.PASSING if library[1].startswith("torch/") else Kind.SCRIPT
+        return Kind.PASSING if library[1].startswith("torch/") else Kind.LIBRARY
     if not file.startswith(_STANDARD):
         return Kind.SCRIPT
     # Whether these have anything to do depends on what a worker has done alone.
@@ -72,9 +75,11 @@ def site(for_abreast: bool = False) -> int | None:
             break  # It is the script's code that a child process runs.
         if kind in (Kind.LEFT_ALONE, Kind.PROCESSES) or _imports_a_library(frame):
             return None
-        if kind is Kind.SCRIPT or kind is Kind.STANDARD:
-            digest = hash((digest, code.co_name, frame.f_lineno or 0))
-            is_the_scripts |= kind is Kind.SCRIPT
+        if kind in (Kind.SCRIPT, Kind.LIBRARY, Kind.STANDARD):
+            # A library's way there may depend on what it has cached, or on addresses.
+            if kind is Kind.SCRIPT or not is_the_scripts or not digest:
+                digest = hash((digest, code.co_name, frame.f_lineno or 0))
+            is_the_scripts |= kind is not Kind.STANDARD
         elif kind is not Kind.PASSING and not is_the_scripts:
             return None
         elif kind is Kind.SHELL:
@@ -86,7 +91,7 @@ def site(for_abreast: bool = False) -> int | None:
 def _imports_a_library(frame: FrameType) -> bool:
     """A worker that has imported it while alone won't do so again."""
     code = frame.f_code
-    is_import = code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+    is_import = code.co_name == "<module>" and is_being_imported(frame.f_globals)
     return is_import and (
         code.co_filename.startswith(_STANDARD) or "-packages/" in code.co_filename
     )
@@ -95,7 +100,9 @@ def _imports_a_library(frame: FrameType) -> bool:
 def digest_of(code: CodeType) -> int:
     """For readers of the clock: 0 unless it is the script's code."""
     is_import = code.co_name == "<module>" and "-packages/" in code.co_filename
-    is_the_scripts = _kind(code.co_filename, code.co_name) is Kind.SCRIPT and not is_import
+    is_the_scripts = (
+        _kind(code.co_filename, code.co_name) in (Kind.SCRIPT, Kind.LIBRARY) and not is_import
+    )
     return hash((code.co_name, code.co_firstlineno)) | 1 if is_the_scripts else 0
 
 

@@ -6,7 +6,7 @@ import time
 from functools import update_wrapper
 from typing import Any
 
-from abreast._compat.types import set_on_builtin_type
+from abreast._compat.cpython import set_on_builtin_type
 from abreast._effects.actor import callers, ledger
 from abreast._native import comm
 from abreast._place import rank

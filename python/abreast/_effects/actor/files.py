@@ -22,7 +22,7 @@ from abreast._imports import after_import
 from abreast._place import alone, rank
 
 # A larger file that is to be read as well as written is opened by every worker.
-MOST_COPIED_BYTES = 256 << 20
+_MOST_COPIED_BYTES = 256 << 20
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 Inode = tuple[int, int]
@@ -107,7 +107,7 @@ def _open_descriptor(plain: Any, path: Any, flags: int, mode: int = 0o777, **opt
     if not own and (contents is None or rank() == 0):
         # The lead has come too late, and may yet write what no other worker does.
         return plain(path, flags & ~(os.O_EXCL | os.O_TRUNC), mode)
-    descriptor = own[0] if own else private_file(contents, size, flags)
+    descriptor = own[0] if own else _private_file(contents, size, flags)
     is_sink = not (own or flags & os.O_RDWR)
     _written[descriptor] = _Written(inode, done.actor, _inode(os.fstat(descriptor)), is_sink)
     _open_now[inode] += 1
@@ -116,12 +116,12 @@ def _open_descriptor(plain: Any, path: Any, flags: int, mode: int = 0o777, **opt
 
 def _contents(descriptor: int) -> bytes | None:
     status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_COPIED_BYTES:
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_COPIED_BYTES:
         return None
     return os.pread(descriptor, status.st_size, 0)
 
 
-def private_file(contents: bytes, size: int = 0, flags: int = 0) -> int:
+def _private_file(contents: bytes, size: int = 0, flags: int = 0) -> int:
     with alone(), tempfile.TemporaryFile() as file:
         file.write(contents)
         file.truncate(max(size, len(contents)))
@@ -139,7 +139,7 @@ def _for_reading(descriptor: int) -> int:
     if done is None or done.is_own or done.value is None:
         return descriptor
     os.close(descriptor)
-    return private_file(done.value)
+    return _private_file(done.value)
 
 
 def _stat(plain: Any, /, *args: Any, **kwargs: Any) -> os.stat_result:

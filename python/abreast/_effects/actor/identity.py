@@ -46,5 +46,5 @@ def _as_the_lead(plain: Any, /, *args: Any) -> Any:
 
 
 def _temporary_name(plain: Any, names: Any) -> str:
-    site = None if place().is_known else ledger.here()
+    site = ledger.here() if ledger.is_in_step() and not place().is_known else None
     return ledger.act(site, 0, lambda: plain(names), gathers=False)

@@ -86,12 +86,16 @@ def meet(
             own.append(Done(rank, error=error))
         return _pickled(own[0])
 
-    patience = _PATIENCE_SECONDS[place().is_known][rank > 0]
-    found = ledger.meet(site, hash(job), actor, gathers, patience, work)
+    found = ledger.meet(site, hash(job), _terms(actor, gathers), work)
     if found is None:
         _state.is_spoilt |= ledger.has_ended(actor or 0)
         return None
     return own.pop() if own else Done(found[0], *pickle.loads(found[1]))
+
+
+def _terms(actor: int | None, gathers: bool) -> tuple[int | None, bool, float, bool]:
+    is_known = place().is_known
+    return actor, gathers, _PATIENCE_SECONDS[is_known][place().rank > 0], is_known
 
 
 def _pickled(done: Done) -> bytes:
@@ -113,8 +117,7 @@ def all_come(job: int) -> bool:
     if (site := here(for_abreast=True)) is None:
         return False
     assert _state.ledger
-    patience = _PATIENCE_SECONDS[place().is_known][place().rank > 0]
-    found = _state.ledger.meet(site, job, None, True, patience, lambda all_came: b"!" * all_came)
+    found = _state.ledger.meet(site, job, _terms(None, True), lambda all_came: b"!" * all_came)
     return bool(found and found[1])
 
 

@@ -2,14 +2,15 @@
 
 import inspect
 import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from abreast._effects.actor import callers, files, ledger, paths
+from abreast._effects.actor import callers, ledger, paths
 from abreast._imports import after_import
-from abreast._place import place, rank
+from abreast._place import alone, place, rank
 
 _WRITERS = {
     "safetensors": "serialize_file",
@@ -65,9 +66,9 @@ def _h5py(h5py: Any) -> None:
         assert done
         contents, file.abreast_actor = done.result(), done.actor
         if not done.is_own:
-            own = files.private_file(contents)
-            plain(file, f"/proc/self/fd/{own}", "r+" if contents else "w", *args, **kwargs)
-            os.close(own)
+            with alone(), tempfile.NamedTemporaryFile() as own:
+                Path(own.name).write_bytes(contents)
+                plain(file, own.name, "r+" if contents else "w", *args, **kwargs)
 
     def close_file(plain: Any, file: Any) -> None:
         plain(file)

@@ -6,7 +6,7 @@ The others are connected too, for what they read by themselves, as a loader's pr
 import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from abreast._effects.actor import callers, ledger, paths
@@ -40,7 +40,7 @@ class _Connection(sqlite3.Connection):
     name = ""
     _leads: tuple[bool, int] | None = None
 
-    def _on_the_lead(self, job: object, call: Callable[[], Any]) -> Any:
+    def _on_the_lead(self, statement: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         # A worker that has begun a transaction of its own must also end it.
         is_apart = place().rank > 0 and super().in_transaction
         if is_apart or (site := ledger.here()) is None:
@@ -48,8 +48,8 @@ class _Connection(sqlite3.Connection):
             return call()
         plain = super()
         done = ledger.meet(
-            site,
-            (self.name, repr(job) if place().is_known else 0),
+            hash((site, self.name, statement[0])),
+            repr(statement) if place().is_known else 0,
             lambda: (call(), (plain.in_transaction, plain.total_changes)),
             actor=0,
         )
@@ -58,7 +58,7 @@ class _Connection(sqlite3.Connection):
 
     @property
     def in_transaction(self) -> bool:
-        return self._leads[0] if self._leads and place().rank else super().in_transaction
+        return super().in_transaction or bool(self._leads and self._leads[0])
 
     @property
     def total_changes(self) -> int:
@@ -76,15 +76,18 @@ class _Connection(sqlite3.Connection):
     def executescript(self, sql: str, /) -> Any:
         return self.cursor().executescript(sql)
 
+    def _end(self, how: Callable[[], Any]) -> Any:
+        """A pool rolls back idle connections whenever the garbage is collected."""
+        return self._on_the_lead(("end",), how) if self.in_transaction else how()
+
     def commit(self) -> None:
-        self._on_the_lead("commit", super().commit)
+        self._end(super().commit)
 
     def rollback(self) -> None:
-        self._on_the_lead("rollback", super().rollback)
+        self._end(super().rollback)
 
     def __exit__(self, *error: Any) -> Any:
-        leave = super().__exit__
-        return self._on_the_lead("leave", lambda: leave(*error))
+        return self._end(partial(super().__exit__, *error))
 
 
 class _Cursor(sqlite3.Cursor):

@@ -63,18 +63,18 @@ class Agreement:
     ) -> bool:
         """Whether all workers make this call on the same values. Any may stay away."""
         inputs = [(name, t) for name, t in islice(arguments, _MOST_INPUTS) if _is_comparable(t)]
-        compared = [("", torch.default_generator.get_state())]
-        if self.is_in_doubt:
-            compared += [*inputs, *_state_of(model)]
-        else:
-            compared += [(name, tensor) for name, tensor in inputs if tensor.is_cpu]
+        on_host = [(name, tensor) for name, tensor in inputs if tensor.is_cpu]
         with unobserved():
-            values = _digest(compared)
+            values = _digest([("", torch.default_generator.get_state()), *on_host])
         shapes = tuple(tensor.shape for _, tensor in inputs)
-        are_together = all_come(hash((values, shapes, model.training, torch.is_grad_enabled())))
-        if are_together or torch.is_grad_enabled() or model.training:
-            self.is_in_doubt = not are_together
-        return are_together
+        if not all_come(hash((values, shapes, model.training, torch.is_grad_enabled()))):
+            self.is_in_doubt |= model.training or torch.is_grad_enabled()
+            return False
+        if any(peers.exchange(b"?" * self.is_in_doubt, "calling a model that was found")):
+            with unobserved():
+                digest = _digest([*inputs, *_state_of(model)]).to_bytes(8, "little")
+            self.is_in_doubt = len(set(peers.exchange(digest, "comparing its weights"))) > 1
+        return not self.is_in_doubt
 
     def check(self, model: nn.Module, arguments: Iterable[tuple[str, Tensor]], tag: str) -> None:
         if workers() == 1:
