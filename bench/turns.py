@@ -19,7 +19,9 @@ from typing import IO, TextIO
 from harness import WORKLOADS, Command, MeasurementFailed, Options
 
 MODELS = ["tiny_mlp", "lenet", "alexnet", "googlenet", "crnn", "transformer"]
-STEPS_A_TURN = dict(zip([*MODELS, "few_shot"], [300, 12, 1, 1, 2, 2, 2], strict=True))
+STEPS_A_TURN = dict(
+    zip([*MODELS, "few_shot", "logged_lenet"], [300, 12, 1, 1, 2, 2, 2, 12], strict=True)
+)
 """About a quarter of a second."""
 TURNS_A_SECOND = 4
 # Enough for `-n auto` to have decided.

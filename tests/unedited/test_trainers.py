@@ -17,7 +17,7 @@ OFFLINE = {
     "HF_HUB_OFFLINE": "1",
 }
 IN_A_BATCH_SCRIPT = {
-    "SLURM_JOB_ID": "5",
+    "SLURM_JOB_ID": "0",
     "SLURM_NTASKS": "4",
     "SLURM_PROCID": "0",
     "SLURM_LOCALID": "0",
@@ -32,11 +32,9 @@ def observe(folder, *launcher, env=None):
     env = {"HOME": str(folder / "home"), **OFFLINE, **(env or {})}
     done = launch.run(*launcher, SCRIPT, cwd=folder / "work", env=env)
     files = [
-        (
-            re.sub(r"tfevents.*|[\d-]{8,}|\w{3}\d\d_[^/]*", "#", str(path.relative_to(folder))),
-            path.is_dir(),
-        )
+        re.sub(r"tfevents.*|[\d-]{8,}|\w{3}\d\d_[^/]*", "#", str(path.relative_to(folder)))
         for path in (folder / "work").rglob("*")
+        if path.is_file()
     ]
     return json.loads(done.stdout.splitlines()[-1]), sorted(files), done.stderr
 

@@ -3,6 +3,7 @@
 The others are connected too, for what they read by themselves, as a loader's process does.
 """
 
+import re
 import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,6 +12,9 @@ from typing import Any
 
 from abreast._effects.actor import callers, ledger, paths
 from abreast._place import place
+
+# Only these may be meant to differ by worker. Others may do so by chance, as generated text does.
+_ON_ROWS = re.compile(r"\s*(insert|replace|update|delete|select|with)", re.IGNORECASE)
 
 
 def adapt() -> None:
@@ -48,8 +52,8 @@ class _Connection(sqlite3.Connection):
             return call()
         plain = super()
         done = ledger.meet(
-            hash((site, self.name, statement[0])),
-            repr(statement) if place().is_known else 0,
+            hash((site, self.name)),
+            repr(statement) if place().is_known and _ON_ROWS.match(statement[0]) else 0,
             lambda: (call(), (plain.in_transaction, plain.total_changes)),
             actor=0,
         )
