@@ -78,5 +78,5 @@ def test_bash_completes_commands_and_flags(project):
         return project.command("bash", "-c", line).stdout.split()
 
     assert offered("ru") == ["run"]
-    assert offered("ke") == []
+    assert offered("ke") == ["kernel"]
     assert offered("run", "--hang") == ["--hang-timeout"]

@@ -25,7 +25,7 @@ def test_nothing_is_left_after_sigkill(project, victim):
     run = project.start("-n", 2, "script.py")
     lead, follower = project.pids(2)
     semaphores = [Path("/dev/shm", f"sem.{name[1:]}") for name in project.shown("semaphore", 2)]
-    assert len(project.processes()) == 2 + 2 * 4
+    assert len(project.processes()) == 2 + 2 * 2 + 2  # The commands are run once.
     assert all(semaphore.exists() for semaphore in semaphores)
 
     victims = {"launcher": run.pid, "group": -run.pid, "keeper": parent(lead)}

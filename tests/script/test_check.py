@@ -101,7 +101,7 @@ def test_a_script_that_does_not_repeat_is_told_from_a_difference(check):
 
 
 def test_a_script_that_splits_nothing_and_learns_nothing_is_told_so(check):
-    done = check("--steps", 1, SCRIPT, "unsplit", "predict")
+    done = check("--steps", 1, "--explicit", SCRIPT, "unsplit", "predict")
     assert done.returncode == 0
     assert "never split anything" in done.stdout and "no backward pass" in done.stdout
 

@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import abreast
@@ -35,14 +34,9 @@ def test_on_every_worker(launched, name):
             pytest.fail(f"worker {rank}: {findings[name]}", pytrace=False)
 
 
-def test_a_path_that_several_workers_write_draws_one_warning_with_its_line(launched):
-    lines = Path(effect_cases.__file__).read_text().splitlines()
-    number = next(n for n, line in enumerate(lines, 1) if "everyone.txt" in line)
-    warnings = [line for line in launched.stderr.splitlines() if "several workers write" in line]
-    [warning] = [line for line in warnings if ".txt" in line]
-    assert str(launched.folder / "everyone.txt") in warning
-    assert f"effect_cases.py:{number} " in warning
-    assert all("two.pt" in line for line in warnings if line != warning)
+def test_a_path_that_all_workers_write_draws_no_warning(launched):
+    assert "everyone.txt" not in launched.stderr
+    assert (launched.folder / "everyone.txt").read_text() == "each worker writes this"
 
 
 def test_once_is_a_plain_call_in_a_plain_script():

@@ -65,6 +65,7 @@ def test_an_explicit_run_finds_nothing_and_says_so(tmp_path):
     """
     done = launch.on_workers(2, launch.write(tmp_path, script), flags=["--explicit"], cwd=tmp_path)
     assert (tmp_path / "marks").read_text() == ".."
+    assert re.search(r"several workers write '.*marks' at script.py:2", done.stderr)
     assert "every worker did all the work" in done.stderr
 
 

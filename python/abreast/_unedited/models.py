@@ -48,5 +48,7 @@ def _expect_compiled_code(_dynamo: Any) -> None:
     with on_the_side():
         from abreast import _engine
 
-    leave_alone(["abreast._effects", "abreast._unedited"], [_find, ledger.StandIn.__call__])
+    leave_alone(
+        [f"abreast.{part}" for part in ("_effects", "_unedited")], [_find, ledger.StandIn.__call__]
+    )
     _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))
