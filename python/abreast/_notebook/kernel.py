@@ -68,8 +68,8 @@ class Kernel(IPythonKernel):
     def raw_input(self, prompt: str = "") -> str:
         return _typed(super().raw_input, prompt)
 
-    def getpass(self, prompt: str = "", stream: Any = None) -> str:
-        return _typed(super().getpass, prompt, stream)
+    def getpass(self, *args: Any, **kwargs: Any) -> str:
+        return _typed(super().getpass, *args, **kwargs)
 
 
 class App(IPKernelApp):
@@ -98,7 +98,8 @@ def _lead(cells: Cells) -> None:
 
 def _follow(cells: Cells) -> None:
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
-    builtins.input = getpass.getpass = lambda *_, **__: _typed()
+    as_the_lead: Any = lambda *_, **__: _typed()  # noqa: E731
+    builtins.input = getpass.getpass = as_the_lead
     own = shell.make()
     while cell := _hand_out(None):
         code, silent, store_history = cell

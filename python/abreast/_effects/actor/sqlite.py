@@ -50,7 +50,7 @@ class _Connection(sqlite3.Connection):
         if is_apart or (site := ledger.here()) is None:
             self._leads = None
             return call()
-        plain = super()
+        plain: Any = super()
         done = ledger.meet(
             hash((site, self.name)),
             repr(statement) if place().is_known and _ON_ROWS.match(statement[0]) else 0,
@@ -129,7 +129,7 @@ class _Cursor(sqlite3.Cursor):
         if not self._rows:
             raise StopIteration
         row = self._rows.popleft()
-        return self.row_factory(self, row) if self.row_factory else row  # type: ignore[arg-type]
+        return self.row_factory(self, row) if self.row_factory else row
 
     def fetchone(self) -> Any:
         return next(self, None)

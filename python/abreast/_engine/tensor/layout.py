@@ -155,7 +155,7 @@ class Spec:
         """The storage repeats a period in which worker `r` owns `grain[r]` elements."""
         self.layout: Layout | None = None
         """None if the tensor doesn't have the rows along one dimension."""
-        self.local = self.geometry
+        self.local: Geometry = self.geometry
         """Within this worker's memory."""
         self.is_pinned = False
         """Whether the user asked for it, and all that is computed from it alone, to stay whole."""
