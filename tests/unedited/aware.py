@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import abreast
@@ -30,7 +31,9 @@ for step in range(3 * workers):
     with database:
         database.execute("insert into rows values (?)", (rank,))
     with Path("shared.txt").open("a") as shared:
-        shared.write(".")
+        shared.write(f"all\n{rank}\n")
+    Path(f"part-{uuid.uuid4()}").touch()
+    assert subprocess.check_output("cat", input=b"%d" % rank) == b"%d" % rank
     before = traffic["sum"]
     model(x).sum().backward()
     assert traffic["sum"] > before, "a call that all make is split"
@@ -42,7 +45,9 @@ assert torch.allclose(other(x), x @ other.weight.T + other.bias, atol=1e-5)
 
 abreast.once(int)
 assert Path("turns.txt").read_text().split() == [str(step) for step in range(3 * workers)]
-assert Path("shared.txt").read_text() == "." * 3 * workers
+lines = ["all", *map(str, range(workers))] * 3 * workers
+assert sorted(Path("shared.txt").read_text().split()) == sorted(lines)
+assert len([*Path().glob("part-*")]) == 3 * workers**2
 assert (
     len({word for file in Path().glob("own-*.txt") for word in file.read_text().split()})
     == 2 * workers

@@ -9,6 +9,7 @@ import datetime
 import gzip
 import json
 import logging
+import logging.handlers
 import os
 import pickle
 import secrets
@@ -33,6 +34,7 @@ import pytest
 import safetensors.torch
 import torch
 from abreast._engine import traffic
+from abreast._place import place
 from abreast._transport import connect
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -213,6 +215,36 @@ def case_temporary_files_and_locks():
         return Path(file.name).read_text(), Path(name).read_text(), Path("locked.txt").read_text()
 
 
+def case_a_file_that_is_written_by_another_handle_a_child_or_a_mapping():
+    with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryFile() as output:
+        Path(file.name).write_text("by name")
+        subprocess.run(["echo", "by a child"], stdout=output, check=True)
+        output.seek(0)
+        found = [file.read().decode(), output.read().decode()]
+    with Path("tail").open("w", buffering=1) as writer, Path("tail").open() as reader:
+        for number in range(3):
+            print(number, file=writer)
+            found.append(reader.read())
+    for number in range(10):
+        mapped = np.memmap("tokens.bin", np.uint8, "w+", shape=20_000)
+        for index in range(len(mapped)):
+            mapped[index] = number
+        del mapped
+        found.append(int(np.memmap("tokens.bin", np.uint8, "r")[-1]))
+    return found
+
+
+def case_rotating_logs_and_a_cache_of_its_own():
+    if not Path(".cache/mine").exists():
+        Path(".cache/mine").mkdir(parents=True)
+    log = logging.getLogger("rotating")
+    log.addHandler(logging.handlers.RotatingFileHandler("rolls.log", maxBytes=50, backupCount=99))
+    log.addHandler(logging.handlers.WatchedFileHandler("watched.log"))
+    for number in range(40):
+        log.warning("%d%s", number, "." * place().rank)
+    return sorted(int(n) for file in Path().glob("rolls.log*") for n in file.read_text().split())
+
+
 def case_commands():
     code = os.system("echo one >> calls.txt; exit 3")
     with Path("calls.txt").open("a") as calls:
@@ -224,6 +256,10 @@ def case_commands():
     with pytest.raises(FileNotFoundError):
         subprocess.Popen(["no-such-program"])
     assert is_shared(subprocess.getoutput("echo $$"))
+    dump = "import pickle, sys; pickle.dump(bytes(300_000), sys.stdout.buffer)"
+    with subprocess.Popen([sys.executable, "-c", dump], stdout=subprocess.PIPE) as dumper:
+        os.fstat(dumper.stdout.fileno())
+        assert pickle.load(dumper.stdout) == bytes(300_000)
     lines = list(os.popen("cat calls.txt"))
     return code, answer, child.returncode, failure.value.output.decode(), lines
 
@@ -231,7 +267,7 @@ def case_commands():
 def case_what_is_learnt_from_outside():
     clocks = time.time(), time.monotonic_ns(), time.perf_counter(), datetime.datetime.now()
     assert is_shared((clocks, time.strftime("%c"), os.getpid()))
-    assert is_shared((uuid.uuid4(), os.urandom(8), secrets.token_hex()))
+    assert is_shared((uuid.uuid4(), uuid.uuid1(), os.urandom(8), secrets.token_hex()))
     assert type(clocks[3]) is datetime.datetime and abs(clocks[3].timestamp() - clocks[0]) < 5
     assert pickle.loads(pickle.dumps((time.time, open))) == (time.time, open)
     turns, end = 0, time.monotonic() + 0.3

@@ -96,6 +96,8 @@ def test_a_notebook_runs_up_to_its_first_error(tmp_path):
     sources = [
         "text = 'é'",
         "!echo {text} >> marks",
+        "%%bash\necho b >> marks",
+        "open('marks', 'a').write('c');",
         "print(open('marks').read())",
         "1/0",
         "print(2)",
@@ -104,7 +106,7 @@ def test_a_notebook_runs_up_to_its_first_error(tmp_path):
     notebook = json.dumps({"cells": [{"cell_type": "markdown", "source": "Words"}, *cells]})
     (tmp_path / "train.ipynb").write_text(notebook, "utf-8-sig")
     done = launch.on_workers(2, "train.ipynb", cwd=tmp_path, check=False)
-    assert (done.returncode, done.stdout.split()) == (1, ["é"])
+    assert (done.returncode, done.stdout.split()) == (1, ["é", "b", "c"])
     assert "ZeroDivisionError" in done.stderr
 
     (tmp_path / "train.ipynb").write_text("print(1)")

@@ -69,6 +69,12 @@ def test_an_explicit_run_finds_nothing_and_says_so(tmp_path):
     assert "every worker did all the work" in done.stderr
 
 
+def test_a_worker_that_strays_from_the_lead_is_warned_about(tmp_path):
+    script = launch.write(tmp_path, "import os, random; os.mkdir(str(random.Random().random()))")
+    said = launch.on_workers(2, script, cwd=tmp_path).stderr
+    assert "worker 1 acts without the lead at script.py:1" in said
+
+
 KILLED = """
     import os, signal, sys
     from pathlib import Path

@@ -25,7 +25,7 @@ const PATROL: Duration = Duration::from_millis(100);
 /// What is left of a worker's patience, until the next collective, once it has waited in vain.
 const IMPATIENCE: Duration = Duration::from_millis(20);
 /// The least patience at a *common* site, which is one that all workers have come to before.
-const AT_COMMON_SITES: Duration = Duration::from_secs(60);
+const AT_COMMON_SITES: Duration = Duration::from_secs(10);
 const MOST_COMMON_SITES: usize = 1 << 16;
 const REMEMBERED: usize = 16;
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from abreast._effects.actor import callers, ledger
+from abreast._effects.actor import callers, files, ledger
 from abreast._effects.address import address
 from abreast._place import is_alone, machine, rank
 from abreast._report import describe, note, script_frame
@@ -36,11 +36,14 @@ def watch() -> None:
     if rank() == machine().ranks[0]:
         _Listener()
     reporter = _Reporter()
+    ledger.on_straying.append(lambda: reporter.report(""))
 
     # Python calls it for each `id()` too. A function costs it far less than a method does.
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             reporter.opens(*args)
+        elif event == "mmap.__new__":
+            files.note_mapping(args[0])
         elif verb := _VERBS.get(event):
             reporter.does(verb, args[event.endswith(".connect")])
 
@@ -104,7 +107,13 @@ class _Listener:
         while message := self.socket.recv(_LARGEST_MESSAGE):
             with suppress(ValueError):
                 writer, deed, line = os.fsdecode(message).split("\0")
-                if first_writer.setdefault(deed, writer) != writer:
+                if not deed:
+                    note(
+                        f"warning: worker {writer} acts without the lead at {line}, "
+                        "so something that the script has read differs by worker",
+                        key=("straying", line),
+                    )
+                elif first_writer.setdefault(deed, writer) != writer:
                     note(
                         f"warning: several workers {deed} at {line}; "
                         "have the script's main thread do that, in `abreast.once` if need be",

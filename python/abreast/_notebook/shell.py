@@ -10,6 +10,8 @@ from traitlets.config import Config
 from abreast._effects.actor import ledger
 from abreast._errors import AbreastError
 
+_SCRIPT_MAGICS = {"script", "bash", "sh", "perl", "ruby", "python", "python3", "pypy"}
+
 
 class Shell(InteractiveShell):
     def enable_gui(self, gui: str | None = None) -> None:
@@ -31,7 +33,7 @@ def make() -> Shell:
 
 
 def run_commands_once(shell: Any) -> None:
-    """For `!command`."""
+    """For `!command`, `%%bash` and their like."""
 
     def run(plain: Any, command: str, /, *args: Any, **kwargs: Any) -> Any:
         command = shell.var_expand(command, depth=2)
@@ -47,6 +49,12 @@ def run_commands_once(shell: Any) -> None:
 
     for name in ("system", "getoutput"):
         setattr(shell, name, ledger.StandIn(getattr(shell, name), run))
+
+    def run_magic(plain: Any, name: str, /, *args: Any) -> Any:
+        site = ledger.here(for_abreast=True) if name in _SCRIPT_MAGICS else None
+        return ledger.act(site, args, lambda: plain(name, *args))
+
+    shell.run_cell_magic = ledger.StandIn(shell.run_cell_magic, run_magic)
 
 
 def run_file(path: Path) -> None:

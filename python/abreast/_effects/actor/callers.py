@@ -45,18 +45,20 @@ class Kind(Enum):
 
 @lru_cache(maxsize=1 << 14)
 def _kind(file: str, name: str) -> Kind:
+    if file == f"{_ABREAST}_loader/spread.py":
+        return Kind.LEFT_ALONE  # Each worker loads other samples.
     if file.startswith(_ABREAST):
         return Kind.PASSING if file.startswith(_OWN) else Kind.ABREAST
     if library := _LIBRARY.match(file):
         if _LEFT_ALONE.match(library[1]):
             return Kind.LEFT_ALONE
         if _SHELLS.match(library[1]):
-            return Kind.SHELL
+            return Kind.PASSING if name == "_modified_open" else Kind.SHELL  # A cell's `open`.
         return Kind.PASSING if library[1].startswith("torch/") else Kind.LIBRARY
     if not file.startswith(_STANDARD):
         return Kind.SCRIPT
     # Whether these have anything to do depends on what a worker has done alone.
-    if name == "_get_default_tempdir" or file.endswith("/platform.py"):
+    if name == "_get_default_tempdir" or file.endswith(("/platform.py", "/asyncio/unix_events.py")):
         return Kind.LEFT_ALONE
     return Kind.PROCESSES if _PROCESSES.search(file) else Kind.STANDARD
 
@@ -100,7 +102,7 @@ def _imports_a_library(frame: FrameType) -> bool:
 def digest_of(code: CodeType) -> int:
     """For readers of the clock: 0 unless it is the script's code."""
     is_import = code.co_name == "<module>" and "-packages/" in code.co_filename
-    is_the_scripts = (
+    is_the_scripts = code.co_filename.endswith("/logging/__init__.py") or (
         _kind(code.co_filename, code.co_name) in (Kind.SCRIPT, Kind.LIBRARY) and not is_import
     )
     return hash((code.co_name, code.co_firstlineno)) | 1 if is_the_scripts else 0
@@ -108,4 +110,12 @@ def digest_of(code: CodeType) -> int:
 
 def is_left_alone(path: str) -> bool:
     """Whether an absolute path is a device, or in a cache that its library shares safely."""
-    return path.startswith(_NOT_FILES) or any(cache in path for cache in _CACHES)
+    if not any(cache in path for cache in _CACHES):
+        return path.startswith(_NOT_FILES)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (
+        frame.f_code.co_filename.startswith(_OWN)
+        or _kind(frame.f_code.co_filename, "") is Kind.STANDARD
+    ):
+        frame = frame.f_back
+    return frame is None or _kind(frame.f_code.co_filename, "") is not Kind.SCRIPT

@@ -5,9 +5,11 @@ import os
 import subprocess
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from abreast._effects.actor import ledger
+from abreast._place import place
 
 _STREAMS = "stdin", "stdout", "stderr"
 
@@ -20,8 +22,15 @@ def prepare() -> None:
         ledger.replace(subprocess.Popen, name, _ask_child)
 
 
-def _job(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
-    return repr(args[0] if args else kwargs.get("args")), str(kwargs.get("cwd"))
+def _job(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    job = [args[0] if args else kwargs.get("args"), str(kwargs.get("cwd"))]
+    if ledger.is_in_step() and place().is_known:
+        variables = (kwargs.get("env") or {}).items()
+        job += [
+            kwargs.get("input"),
+            [pair for pair in variables if os.environ.get(pair[0]) != pair[1]],
+        ]
+    return repr(job)
 
 
 def _to_its_end(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,13 +54,13 @@ def _start(plain: Any, child: Any, /, *args: Any, **kwargs: Any) -> None:
     if not done.is_own:
         vars(child).update(facts, returncode=None, _sigint_wait_secs=0, **dict.fromkeys(_STREAMS))
     for name, has_text in is_text.items():
-        stream = getattr(child, name) or (io.StringIO() if has_text else io.BytesIO())
+        stream = getattr(child, name) or Path(os.devnull).open("r+" if has_text else "r+b")  # noqa: SIM115
         setattr(child, name, _Pipe(stream, done.actor))
 
 
-def _ask(actor: int, call: Any) -> ledger.Done | None:
+def _ask(actor: int, name: str, call: Any) -> ledger.Done | None:
     site = ledger.here()
-    return None if site is None else ledger.meet(site, 0, call, actor)
+    return None if site is None else ledger.meet(hash((site, name)), 0, call, actor)
 
 
 def _ask_child(plain: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +70,7 @@ def _ask_child(plain: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
     def ask() -> tuple[Any, int | None]:
         return plain(child, *args, **kwargs), child.returncode
 
-    if done := _ask(child.abreast_actor, ask):
+    if done := _ask(child.abreast_actor, plain.__name__, ask):
         answer, child.returncode = done.result()
         return answer
     if child._child_created:
@@ -78,11 +87,17 @@ class _Pipe:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._stream, name)
-        return partial(self._call, member) if callable(member) else member
+        return partial(self._call, member) if callable(member) and name != "fileno" else member
 
     def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        done = _ask(self._actor, lambda: method(*args, **kwargs))
+        done = _ask(self._actor, method.__name__, lambda: method(*args, **kwargs))
         return done.result() if done else method(*args, **kwargs)
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer).cast("B")
+        data = self.read(len(room))
+        room[: len(data)] = data
+        return len(data)
 
     def __iter__(self) -> Iterator[Any]:
         return self

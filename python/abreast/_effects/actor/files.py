@@ -1,8 +1,8 @@
 """Files are written by one worker, and read back by all.
 
 Opening one for writing is a meeting. The others get a private file in its place, so their writes
-need no meeting and go nowhere. Closing it waits for the writer, and so does reading a file that is
-still open.
+need no meeting and go nowhere. Closing it waits for the writer. While it is open, the writer also
+makes every read of it, for all.
 """
 
 import builtins
@@ -13,13 +13,15 @@ import stat
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import ref
 
 from abreast._effects.actor import callers, ledger, paths
 from abreast._imports import after_import
-from abreast._place import alone, rank
+from abreast._place import alone, place, rank
 
 # A larger file that is to be read as well as written is opened by every worker.
 _MOST_COPIED_BYTES = 256 << 20
@@ -35,10 +37,14 @@ class _Written(NamedTuple):
     actor: int
     own_inode: Inode
     is_sink: bool
+    appends_to: tuple[str, int] | None
+    """The path and its size at first, if this worker may have lines of its own to add."""
 
 
 _written: dict[int, _Written] = {}
 _open_now: Counter[Inode] = Counter()
+_mapped: set[Inode] = set()
+"""Such a file may be written after it is closed."""
 
 
 def prepare() -> None:
@@ -61,17 +67,48 @@ def _inode(status: os.stat_result) -> Inode:
 
 def _open(plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     has_opener = kwargs.get("opener") is not None or len(args) > 5
-    may_meet = _open_now or (isinstance(mode, str) and mode.strip("rbt"))
+    may_meet = _open_now or _mapped or (isinstance(mode, str) and mode.strip("rbt"))
     if may_meet and not (has_opener or isinstance(file, int)) and ledger.is_in_step():
         kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
     opened = plain(file, mode, *args, **kwargs)
-    if _written and (written := _written.get(opened.fileno())):
-        raw = getattr(getattr(opened, "buffer", opened), "raw", opened)
-        if raw.closefd:
-            raw.close = partial(_close_file, ref(raw))
-        if written.is_sink and written.own_inode == _inode(os.fstat(raw.fileno())):
-            raw.write = partial(_skip, raw.fileno())
+    if _written and ledger.is_in_step():
+        _adopt(getattr(getattr(opened, "buffer", opened), "raw", opened))
     return opened
+
+
+def _adopt(raw: Any) -> None:
+    descriptor = raw.fileno()
+    inode, actor = _inode(os.fstat(descriptor)), 0
+    if (written := _written.get(descriptor)) and written.own_inode == inode:
+        inode, actor = written.inode, written.actor
+        if raw.closefd:
+            raw.close = partial(_close_file, ref(raw), descriptor)
+        if written.is_sink:
+            raw.write = partial(_skip, descriptor)
+    elif inode not in _open_now or raw.writable():
+        return
+    if raw.readable():
+        raw.readall = partial(_read, inode, actor, descriptor)
+        raw.readinto = partial(_read_into, raw.readall)
+
+
+def _read(inode: Inode, actor: int, descriptor: int, count: int = -1) -> bytes:
+    def read() -> tuple[bytes, int]:
+        with io.FileIO(descriptor, closefd=False) as file:
+            return file.read(count), file.tell()
+
+    is_shared = inode in _open_now and (site := ledger.here()) is not None
+    done = ledger.meet(hash((inode, site)), 0, read, actor, gathers=False) if is_shared else None
+    data, position = done.result() if done else read()
+    os.lseek(descriptor, position, os.SEEK_SET)
+    return data
+
+
+def _read_into(read: Any, buffer: Any) -> int:
+    room = memoryview(buffer).cast("B")
+    data = read(len(room))
+    room[: len(data)] = data
+    return len(data)
 
 
 def _skip(descriptor: int, data: Any) -> int:
@@ -87,10 +124,11 @@ def _open_descriptor(plain: Any, path: Any, flags: int, mode: int = 0o777, **opt
         return plain(path, flags, mode, **options)
 
     if not flags & _WRITES:
-        return _for_reading(open_it()) if _open_now else open_it()
-    is_unnamed = flags & os.O_DIRECTORY or options.get("dir_fd") is not None
-    if is_unnamed or (site := ledger.here()) is None:
+        return _for_reading(open_it()) if _open_now or _mapped else open_it()
+    if options.get("dir_fd") is not None or (site := ledger.here()) is None:
         return open_it()
+    if flags & os.O_DIRECTORY and place().is_known:
+        return open_it()  # A temporary file, which has no name.
     if callers.is_left_alone(name := paths.absolute(path)):
         return open_it()
 
@@ -108,8 +146,10 @@ def _open_descriptor(plain: Any, path: Any, flags: int, mode: int = 0o777, **opt
         # The lead has come too late, and may yet write what no other worker does.
         return plain(path, flags & ~(os.O_EXCL | os.O_TRUNC), mode)
     descriptor = own[0] if own else _private_file(contents, size, flags)
-    is_sink = not (own or flags & os.O_RDWR)
-    _written[descriptor] = _Written(inode, done.actor, _inode(os.fstat(descriptor)), is_sink)
+    appends_to = (name, size) if flags & os.O_APPEND and place().is_known and not own else None
+    is_sink = not (own or flags & os.O_RDWR or appends_to)
+    own_inode = _inode(os.fstat(descriptor))
+    _written[descriptor] = _Written(inode, done.actor, own_inode, is_sink, appends_to)
     _open_now[inode] += 1
     return descriptor
 
@@ -130,16 +170,17 @@ def _private_file(contents: bytes, size: int = 0, flags: int = 0) -> int:
         return os.dup(file.fileno())
 
 
+def note_mapping(descriptor: int) -> None:
+    if written := _written.get(descriptor):
+        _mapped.add(written.inode)
+
+
 def _for_reading(descriptor: int) -> int:
-    """The lead may write on while another worker reads, so those read what it had then."""
+    """Waits for the lead's writes so far, which the reader may look for by a mapping."""
     inode = _inode(os.fstat(descriptor))
-    if inode not in _open_now or (site := ledger.here()) is None:
-        return descriptor
-    done = ledger.meet(site, inode, lambda: _contents(descriptor))
-    if done is None or done.is_own or done.value is None:
-        return descriptor
-    os.close(descriptor)
-    return _private_file(done.value)
+    if (inode in _open_now or inode in _mapped) and (site := ledger.here()) is not None:
+        ledger.meet(site, inode, lambda: None, actor=0, gathers=False)
+    return descriptor
 
 
 def _stat(plain: Any, /, *args: Any, **kwargs: Any) -> os.stat_result:
@@ -149,9 +190,11 @@ def _stat(plain: Any, /, *args: Any, **kwargs: Any) -> os.stat_result:
     return ledger.act(ledger.here(), inode, lambda: plain(*args, **kwargs))
 
 
-def _close_file(pointer: "ref[io.FileIO]") -> None:
-    if (raw := pointer()) is not None and not raw.closed:
-        _close_descriptor(lambda _: io.FileIO.close(raw), raw.fileno())
+def _close_file(pointer: "ref[io.FileIO]", descriptor: int) -> None:
+    if (raw := pointer()) is None:
+        os.close(descriptor)  # The garbage collector has found it in a cycle.
+    elif not raw.closed:
+        _close_descriptor(lambda _: io.FileIO.close(raw), descriptor)
 
 
 def _close_descriptor(plain: Any, descriptor: int, /) -> None:
@@ -162,6 +205,19 @@ def _close_descriptor(plain: Any, descriptor: int, /) -> None:
         del _open_now[written.inode]
     # It may have been closed out of our sight, and its number used again.
     is_the_same = written.own_inode == _inode(os.fstat(descriptor))
+    own = _contents(descriptor) if written.appends_to and is_the_same else None
     plain(descriptor)
     if is_the_same and not sys.is_finalizing() and ledger.is_in_step():
         ledger.meet(hash(written.inode), 0, lambda: None, written.actor, gathers=False)
+    if own and written.appends_to:
+        _add_own_lines(own, *written.appends_to)
+
+
+def _add_own_lines(contents: bytes, path: str, start: int) -> None:
+    """Workers that know their ranks may each append their results to one file."""
+    with alone(), suppress(FileNotFoundError), Path(path).open("r+b") as file:
+        file.seek(start)
+        there = set(file)
+        own = [line for line in contents[start:].splitlines(keepends=True) if line not in there]
+        with Path(path).open("ab") as end:
+            end.write(b"".join(own))

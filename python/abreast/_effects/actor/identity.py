@@ -1,7 +1,7 @@
 """What tells one process from another is the lead's: its id, its entropy, its temporary names.
 
-A script that has asked for its rank may well use the first and the last to tell its workers apart,
-and so gets each worker's own.
+A script that has asked for its rank may well use these to tell its workers apart, and so gets each
+worker's own.
 """
 
 import os
@@ -11,6 +11,7 @@ import tempfile
 from typing import Any
 
 from abreast._effects.actor import callers, ledger
+from abreast._imports import after_import
 from abreast._place import place
 
 _leads_pid: list[int] = []
@@ -21,7 +22,8 @@ def prepare() -> None:
     ledger.replace(os, "kill", _kill)
     random._urandom = ledger.replace(os, "urandom", _as_the_lead)  # type: ignore[attr-defined]
     ledger.replace(os, "get_terminal_size", _as_the_lead)
-    ledger.replace(tempfile._RandomNameSequence, "__next__", _temporary_name)  # type: ignore[attr-defined]
+    after_import("uuid", lambda uuid: ledger.replace(uuid, "uuid1", _as_the_lead))
+    ledger.replace(tempfile._RandomNameSequence, "__next__", _as_the_lead)  # type: ignore[attr-defined]
 
 
 def learn() -> None:
@@ -41,10 +43,6 @@ def _kill(plain: Any, pid: int, signal: int, /) -> None:
     plain(place().process if is_own else pid, signal)
 
 
-def _as_the_lead(plain: Any, /, *args: Any) -> Any:
-    return ledger.act(ledger.here(), args, lambda: plain(*args), gathers=False)
-
-
-def _temporary_name(plain: Any, names: Any) -> str:
+def _as_the_lead(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     site = ledger.here() if ledger.is_in_step() and not place().is_known else None
-    return ledger.act(site, 0, lambda: plain(names), gathers=False)
+    return ledger.act(site, plain.__name__, lambda: plain(*args, **kwargs), gathers=False)

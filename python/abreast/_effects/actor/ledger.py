@@ -25,6 +25,8 @@ class _State:
 
 
 _state = _State()
+on_straying: list[Callable[[], None]] = []
+"""Each is called when a follower acts for itself, though the script doesn't know its rank."""
 
 
 def open_in(group: comm.Group, book: comm.Book) -> comm.Ledger:
@@ -80,6 +82,9 @@ def meet(
         try:
             if rank and (_state.is_spoilt or not place().is_known) and ledger.has_ended(0):
                 raise WorkerLost("worker 0 has ended, and what it has written may be incomplete")
+            if rank and gathers and not place().is_known:
+                for hook in on_straying:
+                    hook()
             with alone():
                 own.append(Done(rank, call()))
         except Exception as error:

@@ -149,6 +149,25 @@ def _wandb(wandb: Any) -> None:
         ledger.replace(wandb, "init", init)
 
 
+def _log_handlers(handlers: Any) -> None:
+    """The lead says when a log is to be rotated, as the others' lines may have other lengths."""
+
+    def should_roll_over(plain: Any, handler: Any, record: Any) -> Any:
+        if handler.stream is None and ledger.is_in_step():
+            handler.stream = handler._open()
+        site = ledger.here()
+        return ledger.act(site, handler.baseFilename, lambda: plain(handler, record), gathers=False)
+
+    def reopen(plain: Any, handler: Any) -> None:
+        if not (ledger.is_in_step() and rank()):
+            with alone():
+                plain(handler)
+
+    for kind in (handlers.RotatingFileHandler, handlers.TimedRotatingFileHandler):
+        ledger.replace(kind, "shouldRollover", should_roll_over)
+    ledger.replace(handlers.WatchedFileHandler, "reopenIfNeeded", reopen)
+
+
 def _filelock(filelock: Any) -> None:
     """The lead holds a lock for all."""
 
@@ -170,6 +189,7 @@ def _filelock(filelock: Any) -> None:
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "sqlite3": _sqlite,
+    "logging.handlers": _log_handlers,
     "h5py": _h5py,
     "filelock": _filelock,
     "wandb": _wandb,

@@ -5,6 +5,7 @@ import os
 import pathlib
 import shutil
 import sys
+import tempfile
 from typing import Any
 
 from abreast._effects.actor import callers, ledger
@@ -20,6 +21,10 @@ def prepare() -> None:
             ledger.replace(owner, name, on_paths)
     for name in ("flock", "lockf"):
         ledger.replace(fcntl, name, _lock)
+    # It has kept the plain `unlink` as an argument's default.
+    closer = tempfile._TemporaryFileCloser  # type: ignore[attr-defined]
+    method = getattr(closer, "cleanup", closer.close)
+    method.__defaults__ = *method.__defaults__[:-1], os.unlink
 
 
 def follow_os_in_pathlib() -> None:

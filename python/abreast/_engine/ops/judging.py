@@ -180,8 +180,8 @@ class _Trial:
         for n, (tensor, geometry) in enumerate(zip(self.request.tensors, geometries, strict=True)):
             dtype = self.kinds[n][0]
             dtype = torch.float32 if self.is_cast and dtype.is_floating_point else dtype
-            size, stride = self.geometries[n]
-            made.setdefault(id(tensor), ghost(*(geometry or (size, stride, 0)), dtype))
+            lies: Any = geometry or (*self.geometries[n], 0)
+            made.setdefault(id(tensor), ghost(lies[0], lies[1], lies[2], dtype))
         return [made[id(tensor)] for tensor in self.request.tensors]
 
     def _run(self, ghosts: Sequence[Tensor], handle: Any) -> tuple[list[Any], set[Any]]:
