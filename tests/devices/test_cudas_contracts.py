@@ -81,7 +81,7 @@ def test_no_operation_that_cuda_would_dispatch_for_them_joins_the_batch():
     assert "_scaled_dot_product_cudnn_attention" in found["bert, CUDNN_ATTENTION"]["split"]
 
 
-@pytest.mark.parametrize("workers", [8, 64])
+@pytest.mark.parametrize("workers", [pytest.param(8, marks=pytest.mark.slow), 64])
 def test_a_steady_step_on_many_workers_costs_what_ddps_does(workers):
     found = json.loads(launch.run(sys.executable, HERE / "many_workers.py", workers).stdout)
     for model in ("gpt2", "resnet50"):

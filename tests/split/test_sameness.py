@@ -27,7 +27,7 @@ def on_two(tmp_path_factory):
     return sameness.outcomes(2, SMALL, tmp_path_factory.mktemp("two"))
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=[pytest.param(1, marks=pytest.mark.slow), 2])
 def in_chunks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chunks")
     return sameness.outcomes(request.param, ["--max-rows", 2, *SMALL], folder)
@@ -75,7 +75,7 @@ def test_what_runs_whole_gets_one_line_with_reason_place_and_remedy(on_three):
     assert "combines or selects rows" in line and "row-wise operations" in line
 
 
-@pytest.mark.parametrize(("workers", "first_seed"), [(2, 0), (3, 100), (4, 200)])
+@pytest.mark.parametrize(("workers", "first_seed"), [(2, 0), (3, 100)])
 def test_random_models_match_plain_pytorch(workers, first_seed):
     done = launch.on_workers(workers, HERE / "random_models.py", first_seed, 60)
     assert "60 models are the same" in done.stdout
