@@ -78,7 +78,7 @@ impl Run {
     }
 
     pub fn start(&self) -> Start<'_> {
-        let start = self.record.launcher.iter().find_map(|entry| match &entry.event {
+        let start = self.record.launcher.iter().rev().find_map(|entry| match &entry.event {
             Event::Run { command, directory, host, pid, seed, .. } => {
                 Some(Start { command, directory, host, pid: *pid, seed: *seed })
             }

@@ -95,6 +95,47 @@ impl Typed {
     }
 }
 
+/// A copy of a value that is in the store's terms already, such as a long history of losses.
+#[pyclass(frozen, module = "abreast._native.store")]
+struct Plain(Value);
+
+#[pymethods]
+impl Plain {
+    /// None if anything in `value`, which lies `depth` deep, needs taking apart.
+    #[staticmethod]
+    fn of(value: &Bound<'_, PyAny>, depth: usize) -> Option<Self> {
+        plain(value, depth).map(Self)
+    }
+
+    fn value<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, self.0.clone())
+    }
+}
+
+fn plain(object: &Bound<'_, PyAny>, depth: usize) -> Option<Value> {
+    let inner = |item: Bound<'_, PyAny>| plain(&item, depth + 1);
+    if depth > store::MAX_DEPTH {
+        None
+    } else if let Ok(number) = object.cast_exact::<PyFloat>() {
+        Some(Value::Float(number.value()))
+    } else if let Ok(list) = object.cast_exact::<PyList>() {
+        list.iter().map(inner).collect::<Option<_>>().map(Value::List)
+    } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
+        tuple.iter().map(inner).collect::<Option<_>>().map(Value::Tuple)
+    } else if let Ok(dict) = object.cast_exact::<PyDict>() {
+        let entries = dict.iter().map(|(key, value)| Some((inner(key)?, inner(value)?)));
+        entries.collect::<Option<_>>().map(Value::Dict)
+    } else if object.is_none()
+        || object.is_exact_instance_of::<PyBool>()
+        || object.is_exact_instance_of::<PyInt>()
+        || object.is_exact_instance_of::<PyString>()
+    {
+        from_python(object).ok()
+    } else {
+        None
+    }
+}
+
 /// Python has checked the depth, where it could still name the path.
 fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     let items = || object.try_iter()?.map(|item| from_python(&item?)).collect::<PyResult<_>>();
@@ -118,6 +159,8 @@ fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Value> {
         Value::Dict(entries.collect::<PyResult<_>>()?)
     } else if let Ok(tensor) = object.cast::<Tensor>() {
         Value::Tensor(tensor.get().0.clone())
+    } else if let Ok(plain) = object.cast::<Plain>() {
+        plain.get().0.clone()
     } else if let Ok(typed) = object.cast::<Typed>() {
         let Typed { name, content } = typed.get();
         Value::Typed(name.clone(), Box::new(from_python(content.bind(object.py()))?))
@@ -160,12 +203,15 @@ struct Saved {
     step: u64,
     epoch: Option<u64>,
     objects: Py<PyAny>,
+    receipt: Py<PyAny>,
 }
 
 impl Saved {
     fn new(py: Python<'_>, checkpoint: &Checkpoint, state: State) -> PyResult<Self> {
         let objects = to_python(py, Value::dict(state.objects))?.unbind();
-        Ok(Self { path: checkpoint.path().into(), step: state.step, epoch: state.epoch, objects })
+        let receipt = to_python(py, Value::List(checkpoint.receipt()))?.unbind();
+        let (path, step, epoch) = (checkpoint.path().into(), state.step, state.epoch);
+        Ok(Self { path, step, epoch, objects, receipt })
     }
 }
 
@@ -191,6 +237,11 @@ impl Writer {
         let state = State { step, epoch, objects: objects.collect::<PyResult<_>>()? };
         let writer = self.open()?;
         py.detach(|| writer.save(state)).map_err(raise)
+    }
+
+    fn note(&mut self, entry: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.open()?.note(&from_python(entry)?);
+        Ok(())
     }
 
     fn poll(&mut self) -> PyResult<Option<PathBuf>> {
@@ -280,6 +331,21 @@ impl Schedule {
     }
 }
 
+#[pyclass(module = "abreast._native.store")]
+struct Drift(store::Drift);
+
+#[pymethods]
+impl Drift {
+    #[new]
+    fn new() -> Self {
+        Self(store::Drift::default())
+    }
+
+    fn parted(&mut self, first: Vec<f64>, resumed: Vec<f64>, epsilon: f64) -> Option<f64> {
+        self.0.parted(first, resumed, epsilon)
+    }
+}
+
 /// Makes this process ignore SIGTERM, unless its parent or `process` sent it. Python's handlers
 /// cannot see the sender, and a blocked signal would stay blocked in programs started from here.
 #[pyfunction]
@@ -301,6 +367,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_DEPTH", store::MAX_DEPTH)?;
     module.add("PROGRESS", store::PROGRESS)?;
     module.add("DTYPES", dtypes::all().collect::<Vec<_>>())?;
+    module.add_class::<Drift>()?;
+    module.add_class::<Plain>()?;
     module.add_class::<Saved>()?;
     module.add_class::<Schedule>()?;
     module.add_class::<Tensor>()?;

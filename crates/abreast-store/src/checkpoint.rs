@@ -107,6 +107,11 @@ impl Checkpoint {
         Ok(state)
     }
 
+    /// What its [`Writer`](crate::Writer) noted of the steps that followed it.
+    pub fn receipt(&self) -> Vec<crate::Value> {
+        crate::receipt::read(&self.path)
+    }
+
     /// Checks that every file is there and has its size, which takes no reading.
     pub fn check_sizes(&self) -> Result<()> {
         let mut files = self.manifest.objects.iter().filter_map(|object| object.file.as_ref());

@@ -97,7 +97,7 @@ pub fn file_name(object: &str) -> String {
 
 /// Hashes the values and not their spelling, so that no JSON library's habits are part of the
 /// format, and a manifest survives new line ends or indents.
-fn checksum(json: &Json) -> String {
+pub fn checksum(json: &Json) -> String {
     fn feed(hasher: &mut blake3::Hasher, json: &Json) {
         let mut head = |kind: u8, word: u64| {
             hasher.update(&[kind]).update(&word.to_le_bytes());

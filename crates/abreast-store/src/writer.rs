@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use crate::{Result, State, Store};
+use crate::receipt::Receipt;
+use crate::{Result, State, Store, Value};
 
 /// Writes to a [`Store`] on a thread of its own, which lives only while there is work.
 ///
@@ -14,21 +15,32 @@ use crate::{Result, State, Store};
 pub struct Writer {
     store: Arc<Mutex<Store>>,
     saving: Option<JoinHandle<Result<PathBuf>>>,
+    receipt: Arc<Mutex<Receipt>>,
 }
 
 impl Writer {
     /// Takes over a store.
     pub fn new(store: Store) -> Self {
-        Self { store: Arc::new(Mutex::new(store)), saving: None }
+        Self { store: Arc::new(Mutex::new(store)), saving: None, receipt: Arc::default() }
     }
 
     /// Starts to save `state`. An earlier save is waited for first, and its error is returned.
     pub fn save(&mut self, state: State) -> Result<()> {
         self.wait()?;
-        let store = Arc::clone(&self.store);
-        let save = move || store.lock().unwrap_or_else(PoisonError::into_inner).save(&state);
+        self.receipt = Arc::default();
+        let (store, receipt) = (Arc::clone(&self.store), Arc::clone(&self.receipt));
+        let save = move || {
+            let path = store.lock().unwrap_or_else(PoisonError::into_inner).save(&state)?;
+            receipt.lock().unwrap_or_else(PoisonError::into_inner).belongs_to(&path);
+            Ok(path)
+        };
         self.saving = Some(thread::spawn(save));
         Ok(())
+    }
+
+    /// Adds plain values to the receipt of the last save, without waiting for that save.
+    pub fn note(&self, entry: &Value) {
+        self.receipt.lock().unwrap_or_else(PoisonError::into_inner).add(entry);
     }
 
     /// Like [`wait`](Self::wait), but returns `None` at once while a save is in progress.

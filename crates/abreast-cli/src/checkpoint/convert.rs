@@ -22,11 +22,11 @@ pub struct ExportArgs {
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
-    /// A file from `torch.save`, zip or legacy, or a safetensors file
+    /// A file from `torch.save` or safetensors, an index of shards, or a Hugging Face folder
     file: PathBuf,
     #[command(flatten)]
     to: Destination,
-    /// Where the weights are in the file, such as `ema` or `nets.generator`
+    /// Where the weights are in the file, such as `ema` or `state_dict.model`
     #[arg(long)]
     key: Option<String>,
     /// The name under which the script passes the model to `abreast.resume`
@@ -121,6 +121,9 @@ pub fn import(args: &ImportArgs) -> Result<Exit, Failure> {
     let from =
         if weights.key == "." { String::new() } else { format!(" from {}", quoted([weights.key])) };
     say::note(format_args!("wrote the weights{from} to `{}` ({amount})", output.display()));
+    if let Some(index) = Weights::index_of(&args.file) {
+        say::warning(format_args!("that is one shard; import `{}` for all", index.display()));
+    }
     if !weights.left_out.is_empty() {
         say::note(format_args!("left out what is no tensor: {}", quoted(weights.left_out)));
     }

@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use abreast_store::weights::Weights;
+use abreast_store::weights::{Object, Weights};
 use abreast_store::{Difference, Distance, State, Value, differences};
 
-use super::{MODEL, PROGRESS, brief, failure, newest, object, print, print_table};
+use super::{MODEL, PROGRESS, brief, failure, newest, object, print, print_table, quoted};
 use crate::{Exit, Failure, say};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A checkpoint, a folder whose newest good one is meant, or a file of weights
+    /// A checkpoint, a folder whose newest good one is meant, or a file or folder of weights
     first: PathBuf,
     /// Another
     second: PathBuf,
-    /// Compare only this object; a file of weights stands for it [default with a file: model]
+    /// Compare only this object, which is a key in a `.pt` file [default with a file: model]
     #[arg(long, value_name = "NAME")]
     object: Option<String>,
     /// Take numbers as equal if they are at most this far apart
@@ -28,13 +28,18 @@ fn tolerance(text: &str) -> Result<f64, &'static str> {
 }
 
 fn is_weights(path: &Path) -> bool {
-    path.is_file() && !path.ends_with("manifest.json")
+    path.is_file() && !path.ends_with("manifest.json") || Weights::are_in(path)
 }
 
-fn read(path: &Path, only: Option<&str>) -> Result<State, Failure> {
+fn read(path: &Path, only: Option<&str>, is_chosen: bool) -> Result<State, Failure> {
     let Some(name) = only else { return Ok(newest(path)?.1) };
     let value = if is_weights(path) {
-        Value::dict(Weights::read(path, None).map_err(failure)?.tensors)
+        let Object { value, key } = Object::read(path, name).map_err(failure)?;
+        if let Some(key) = key.filter(|key| !is_chosen || key != name) {
+            let (key, path) = (quoted([key]), path.display());
+            say::note(format_args!("comparing only {key} of `{path}`; `--object` chooses"));
+        }
+        value
     } else {
         let (checkpoint, state) = newest(path)?;
         object(&checkpoint, &state, name)?.clone()
@@ -45,7 +50,8 @@ fn read(path: &Path, only: Option<&str>) -> Result<State, Failure> {
 pub fn main(args: &Args) -> Result<Exit, Failure> {
     let has_file = is_weights(&args.first) || is_weights(&args.second);
     let only = args.object.as_deref().or(has_file.then_some(MODEL));
-    let (first, second) = (read(&args.first, only)?, read(&args.second, only)?);
+    let read = |path| read(path, only, args.object.is_some());
+    let (first, second) = (read(&args.first)?, read(&args.second)?);
 
     let (mut rows, mut largest) = (Vec::new(), 0.0_f64);
     let count = |number: Option<u64>| number.map_or("none".to_owned(), |n| n.to_string());

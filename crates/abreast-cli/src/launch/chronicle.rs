@@ -24,7 +24,13 @@ impl Chronicle {
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
         let log = folder.as_ref().and_then(|folder| Log::open(folder, None).ok());
         let mut chronicle = Self { log, folder };
-        chronicle.write(Event::Run {
+        chronicle.begin(program, seed);
+        chronicle
+    }
+
+    /// Called again if the run takes the seed of its checkpoint.
+    pub fn begin(&mut self, program: &Program, seed: u32) {
+        self.write(Event::Run {
             command: format!("{program:#}"),
             executable: !program.is_python(),
             directory: env::current_dir().unwrap_or_default().display().to_string(),
@@ -33,7 +39,6 @@ impl Chronicle {
             seed,
             abreast: env!("CARGO_PKG_VERSION").to_owned(),
         });
-        chronicle
     }
 
     /// Returns the variable that tells the workers where to record, or that they are not to.

@@ -124,7 +124,7 @@ impl Launch {
     fn attempts(
         &self,
         mut seating: seats::Seating,
-        seed: u32,
+        mut seed: u32,
         folder: Option<&Folder>,
         chronicle: &mut Chronicle,
         context: &Context,
@@ -132,6 +132,7 @@ impl Launch {
         let mut logs = Logs::new(folder.map(|folder| folder.path.clone()));
         let mut memory = memory::Watch::start();
         let mut faults: Vec<(Fault, bool)> = Vec::new();
+        let mut is_seed_open = self.options.seed.is_none();
 
         loop {
             let workers = seating.seats.len();
@@ -142,6 +143,7 @@ impl Launch {
             let mut signals = Signals::take_over()?;
             let mut common = environment::common(self, seed, threads);
             common.push(chronicle.attempt(workers, &seating.place));
+            common.push((SEED_REQUEST.0.into(), is_seed_open.then(|| SEED_REQUEST.1.into())));
             let ending = Crew::start(self, common, seating.seats, context)
                 .and_then(|crew| {
                     Attempt::new(crew, self.options.hang_timeout, &mut signals, &mut logs).run()
@@ -150,6 +152,25 @@ impl Launch {
             let mut fault = match ending {
                 Ending::Failed(fault) => fault,
                 Ending::Finished { exit, text } => {
+                    if let Some(first) = requested_seed(&text).filter(|_| is_seed_open) {
+                        if let Some(&signal) =
+                            signals.pending().iter().find(|&&s| signals::ending().any(|e| e == s))
+                        {
+                            return Ok(Exit::signalled(signal));
+                        } else if !input::can_replay() {
+                            return Err(Failure::new(format!("this run began with seed {first}"))
+                                .cause("a new start with it could not read the piped input again")
+                                .hint(format!("pass `--seed {first}`")));
+                        }
+                        drop(signals);
+                        say::note(format_args!(
+                            "the checkpoint is of a run with seed {first}; starting again with that"
+                        ));
+                        (seed, is_seed_open) = (first, false);
+                        chronicle.begin(&self.program, seed);
+                        seating = seats::choose(self, context, true)?;
+                        continue;
+                    }
                     if exit != Exit::SUCCESS && self.output == Output::Logged {
                         verdict::print(&logs.tail(0));
                     }
@@ -188,6 +209,14 @@ impl Launch {
             seating = seats::choose(self, context, true)?;
         }
     }
+}
+
+/// Set while the seed is not the user's choice. A script whose checkpoint has another seed exits
+/// with this text and that seed, as its set-up has already drawn from the wrong one.
+const SEED_REQUEST: (&str, &str) = ("ABREAST_SEED_REQUEST", "start again with --seed ");
+
+fn requested_seed(last_words: &str) -> Option<u32> {
+    last_words.strip_prefix(SEED_REQUEST.1)?.trim().parse().ok()
 }
 
 /// A worker was killed, or reports that one of its loader processes was.

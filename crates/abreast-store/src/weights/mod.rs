@@ -5,6 +5,8 @@
 mod archive;
 pub mod dtypes;
 mod export;
+mod folder;
+mod object;
 mod pickle;
 mod pt;
 mod search;
@@ -17,6 +19,7 @@ use bytes::Bytes;
 
 use self::archive::Archive;
 pub use self::export::{Format, export};
+pub use self::object::Object;
 use self::search::Candidate;
 use self::view::View;
 use crate::{Error, Result, Tensor, disk, tensor_file};
@@ -66,6 +69,14 @@ pub enum Refusal {
     /// The key that was given, or the lack of one, does not single out a set of weights.
     #[error("{}it has weights under {}", .key.as_ref().map(|key| format!("`{key}` names no single set of weights; ")).unwrap_or_default(), listed(.choices))]
     Choose { key: Option<String>, choices: Vec<String> },
+
+    /// It has several objects, and none of the name that was given.
+    #[error("it has no object `{name}`, but {}", listed(.choices))]
+    NoObject { name: String, choices: Vec<String> },
+
+    /// A folder has several files of weights.
+    #[error("it has several files of weights: {}", listed(.0))]
+    Several(Vec<String>),
 }
 
 fn listed(keys: &[String]) -> String {
@@ -78,6 +89,8 @@ impl Refusal {
     pub(crate) fn hint(&self) -> &'static str {
         match self {
             Self::Choose { .. } => "choose one with `--key`",
+            Self::NoObject { .. } => "choose one with `--object`",
+            Self::Several(_) => "name one of them",
             Self::UnknownFormat(_) | Self::Malformed(_) => {
                 "check that this is the right file, and that it was copied or downloaded in full"
             }
@@ -85,6 +98,10 @@ impl Refusal {
                 "if you trust the file, load it in Python and save a `state_dict` of dense tensors"
             }
         }
+    }
+
+    fn of(file: &Path) -> impl FnOnce(Self) -> Error {
+        move |source| Error::Refused { file: file.to_owned(), source }
     }
 
     fn about(self, tensor: &str) -> Self {
@@ -111,13 +128,35 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Reads the weights of a file from `torch.save`, zip or legacy, or of a safetensors file.
+    /// Reads the weights of a file from `torch.save`, zip or legacy, or of a safetensors file; of
+    /// the shards that an index lists; or of a folder as Hugging Face or Lightning leave it.
     ///
-    /// `key` says where they are, if the file has several sets. The prefixes that `DataParallel`,
+    /// `key` says where they are, if the file has several sets, and may go on into their names, to
+    /// take one submodule's. The prefixes that `DataParallel`,
     /// `DistributedDataParallel` and `torch.compile` add to names are removed.
     pub fn read(path: &Path, key: Option<&str>) -> Result<Self> {
-        let file = disk::map(path).map_err(Error::io("read", path))?;
-        Self::parse(&file, key).map_err(|source| Error::Refused { file: path.to_owned(), source })
+        let path = folder::main_file(path)?;
+        if folder::is_index(&path) {
+            let tensors = folder::read_shards(&path)?;
+            return Self::bare(tensors, key).map_err(Refusal::of(&path));
+        }
+        let file = disk::map(&path).map_err(Error::io("read", &path))?;
+        Self::parse(&file, key).map_err(Refusal::of(&path))
+    }
+
+    /// Whether `path` is a folder with files of weights, and not one of checkpoints.
+    pub fn are_in(path: &Path) -> bool {
+        path.is_dir()
+            && crate::Checkpoint::find(path).is_err()
+            && !matches!(
+                folder::main_file(path),
+                Err(Error::Refused { source: Refusal::NoWeights, .. })
+            )
+    }
+
+    /// The index that lists `path` as one of several shards.
+    pub fn index_of(path: &Path) -> Option<std::path::PathBuf> {
+        folder::index_of(path)
     }
 
     /// As [`Weights::read`], from a file's content.
@@ -125,18 +164,30 @@ impl Weights {
         if Archive::is_one(file) {
             return Self::from_archive(&Archive::read(file)?, key, file.len() as u64);
         }
-        if file.get(8) != Some(&b'{') {
-            return Err(Refusal::UnknownFormat(describe(file)));
+        Self::bare(safetensors_of(file)?, key)
+    }
+
+    /// Tensors that lie under no key.
+    fn bare(tensors: Vec<(String, Tensor)>, key: Option<&str>) -> Result<Self, Refusal> {
+        if tensors.is_empty() {
+            return Err(Refusal::NoWeights);
         }
-        let why = |why| Refusal::Malformed(format!("it is no valid safetensors file: {why}"));
-        let tensors = tensor_file::read(file).map_err(why)?;
+        let all = Self { tensors: unwrapped(tensors, true)?, key: ".".into(), ..Self::default() };
         match key.filter(|&key| key != ".") {
-            Some(key) => Err(Refusal::Choose { key: Some(key.into()), choices: vec![".".into()] }),
-            None if tensors.is_empty() => Err(Refusal::NoWeights),
-            None => {
-                Ok(Self { tensors: unwrapped(tensors, true)?, key: ".".into(), ..Self::default() })
-            }
+            Some(key) => all.submodule(key, key),
+            None => Ok(all),
         }
+    }
+
+    /// The tensors whose names go on from `prefix`, without it.
+    fn submodule(mut self, prefix: &str, key: &str) -> Result<Self, Refusal> {
+        let start = format!("{prefix}.");
+        self.tensors.retain(|(name, _)| name.starts_with(&start));
+        if self.tensors.is_empty() {
+            return Err(Refusal::Choose { key: Some(key.into()), choices: vec![self.key] });
+        }
+        self.tensors.iter_mut().for_each(|(name, _)| drop(name.drain(..start.len())));
+        Ok(Self { tensors: unwrapped(self.tensors, true)?, key: key.into(), ..self })
     }
 
     fn from_archive(
@@ -151,7 +202,14 @@ impl Weights {
         if key.is_none() && candidates.iter().any(|each| each.looks_like_weights(archive)) {
             candidates.retain(|each| each.looks_like_weights(archive));
         }
-        let chosen = candidates.remove(choose(&candidates, key)?);
+        let (index, prefix) = match (choose(&candidates, key), key) {
+            (Err(refusal), Some(key)) => {
+                let (index, prefix) = leading_to(&candidates, key).ok_or(refusal)?;
+                (index, Some((prefix, key)))
+            }
+            (index, _) => (index?, None),
+        };
+        let chosen = candidates.remove(index);
 
         let views = chosen.tensors.into_iter().map(|(name, id)| match View::at(archive, id) {
             Ok(view) => Ok((name, view)),
@@ -163,13 +221,35 @@ impl Weights {
             return Err(Refusal::Limit { what: "bytes of tensors for a file of its size", limit });
         }
         let tensors = views.into_iter().map(|(name, view)| Ok((name, view.into_tensor()?)));
-        Ok(Self {
+        let all = Self {
             tensors: unwrapped(tensors.collect::<Result<_, _>>()?, !chosen.is_model)?,
             key: chosen.key,
             other_keys: candidates.into_iter().map(|other| other.key).collect(),
             left_out: chosen.others,
-        })
+        };
+        match prefix {
+            Some((prefix, key)) => all.submodule(prefix, key),
+            None => Ok(all),
+        }
     }
+}
+
+fn safetensors_of(file: &Bytes) -> Result<Vec<(String, Tensor)>, Refusal> {
+    if file.get(8) != Some(&b'{') {
+        return Err(Refusal::UnknownFormat(describe(file)));
+    }
+    let why = |why| Refusal::Malformed(format!("it is no valid safetensors file: {why}"));
+    tensor_file::read(file).map_err(why)
+}
+
+/// The candidate that `key` leads into, and what is left of the key.
+fn leading_to<'k>(candidates: &[Candidate], key: &'k str) -> Option<(usize, &'k str)> {
+    let rest = |each: &Candidate| match each.key.as_str() {
+        "." => Some(key).filter(|_| each.tensors.iter().any(|(name, _)| name.contains(key))),
+        found => key.strip_prefix(found)?.strip_prefix('.'),
+    };
+    let fitting = candidates.iter().enumerate().filter_map(|(n, each)| Some((n, rest(each)?)));
+    fitting.min_by_key(|(_, rest)| rest.len())
 }
 
 /// The index of the one candidate that is meant.

@@ -18,7 +18,11 @@ pub type Id = usize;
 pub enum Node<'a> {
     None,
     Int(i64),
-    /// Bytes, floats, huge integers: no weights depend on them.
+    Bool(bool),
+    Float(f64),
+    /// Bytes, or a huge integer.
+    Bytes(&'a [u8]),
+    /// An old-style instance of Python 2.
     Other,
     Str(&'a [u8]),
     /// A list, a tuple or a set.
@@ -126,19 +130,19 @@ impl<'a> Machine<'a> {
     fn run(&mut self, opcode: u8) -> Result<(), Refusal> {
         let node = match opcode {
             b'N' => Node::None,
-            0x88 | 0x89 => Node::Int(i64::from(opcode == 0x88)),
+            0x88 | 0x89 => Node::Bool(opcode == 0x88),
             b'K' => Node::Int(self.unsigned(1)? as i64),
             b'M' => Node::Int(self.unsigned(2)? as i64),
             b'J' => integer(self.take(4)?),
             0x8a => integer(self.counted(1)?),
             0x8b => integer(self.counted(4)?),
-            b'G' => self.take(8).map(|_| Node::Other)?,
+            b'G' => Node::Float(f64::from_bits(self.unsigned(8)?.swap_bytes())),
             b'U' | 0x8c => Node::Str(self.counted(1)?),
             b'T' | b'X' => Node::Str(self.counted(4)?),
             0x8d => Node::Str(self.counted(8)?),
-            b'C' => self.counted(1).map(|_| Node::Other)?,
-            b'B' => self.counted(4).map(|_| Node::Other)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Node::Other)?,
+            b'C' => Node::Bytes(self.counted(1)?),
+            b'B' => Node::Bytes(self.counted(4)?),
+            0x8e | 0x96 => Node::Bytes(self.counted(8)?),
 
             b')' | b']' | 0x8f => Node::Items(Vec::new()),
             0x85..=0x87 => Node::Items(self.pop_last(usize::from(opcode - 0x84))?),
@@ -153,7 +157,7 @@ impl<'a> Machine<'a> {
             },
             b'R' | 0x81 => self.pop_array().and_then(|[callee, with]| self.call(callee, with))?,
             0x92 => self.pop_array().and_then(|[callee, with, _]| self.call(callee, with))?,
-            b'o' => self.pop_marked().map(|_| Node::Other)?, // An old-style instance of Python 2.
+            b'o' => self.pop_marked().map(|_| Node::Other)?,
             b'Q' => Node::Persistent(self.pop()?),
             _ => return self.rearrange(opcode),
         };
@@ -283,13 +287,13 @@ impl<'a> Machine<'a> {
 }
 
 /// From two's complement, little-endian.
-fn integer(bytes: &[u8]) -> Node<'static> {
+fn integer(bytes: &[u8]) -> Node<'_> {
     match bytes.split_last() {
         None => Node::Int(0),
         Some((&high, low)) if low.len() < 8 => {
             Node::Int(low.iter().rfold(i64::from(high as i8), |n, &byte| n << 8 | i64::from(byte)))
         }
-        Some(_) => Node::Other,
+        Some(_) => Node::Bytes(bytes),
     }
 }
 
