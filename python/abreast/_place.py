@@ -27,6 +27,10 @@ class Place:
     """The worker's own process. One that it forks inherits the place, and is no worker."""
     thread: threading.Thread | None = None
     """The thread that has joined the job."""
+    seed: int | None = None
+    """The seed that `abreast run` has given the script."""
+    seed_request: str | None = None
+    """The launcher starts a script again, with the seed that follows, if it exits with this text."""
 
 
 @cache

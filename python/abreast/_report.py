@@ -44,6 +44,19 @@ def script_frame() -> FrameType | None:
     return _innermost_own(sys._getframe(1))
 
 
+def script_frames() -> list[FrameType]:
+    """All frames of the user's own code, the innermost first."""
+    frames, frame = [], script_frame()
+    while frame:
+        frames.append(frame)
+        frame = _innermost_own(frame.f_back)
+    return frames
+
+
+def is_own(file: str) -> bool:
+    return not file.startswith(_INSTALLED)
+
+
 def _innermost_own(frame: FrameType | None) -> FrameType | None:
     while frame and frame.f_code.co_filename.startswith(_INSTALLED):
         frame = frame.f_back

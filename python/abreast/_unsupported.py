@@ -107,6 +107,14 @@ class UnsavedRun:
             yield epoch
             self.step += self._counts_epochs
 
+    def batches(self, iterable: Iterable[T]) -> Iterator[T]:
+        self._counts_epochs = False
+        step = self.step
+        for item in iterable:
+            self.step = step  # Items are steps, however many of the loader's batches each takes.
+            yield item
+            self.step = step = step + 1
+
     def _count_batches_of(self, loader: Iterable[Any]) -> None:
         kind = type(loader)
 

@@ -79,12 +79,12 @@ def divert(stand_in: Callable[[Path], Path]) -> None:
     _divert = stand_in
 
 
-def finish() -> None:
+def finish(*, has_failed: bool = False) -> None:
     """Ends the current run, if there is one: waits for its last save, and unlocks its folder."""
     global _current
     run, _current = _current, None
     if run:
-        run._close()
+        run._close(has_failed=has_failed)
 
 
 def rescue() -> Path | None:
@@ -113,7 +113,7 @@ def _sort(objects: dict[str, Any]) -> tuple[dict[str, Part], dict[str, Any]]:
         elif name == "loader":
             raise TypeError(
                 f"cannot follow the position of `loader`, a {type(value).__name__}; pass the "
-                "DataLoader itself, or make one with `DataLoader(batches, batch_size=None)`"
+                "DataLoader itself, or leave it out and loop over `run.batches(loader)`"
             )
         elif part := part_for(value):
             parts[name] = part
@@ -135,11 +135,11 @@ def _can_be_followed(value: Any) -> bool:
 
 @atexit.register
 def _finish_at_exit() -> None:
-    """A script may end by `break` or by an error, with a save still on its way."""
+    """A script may end by an error, with a save still on its way."""
     if _current and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         _current._tell_unsaved()
     try:
-        finish()
+        finish(has_failed=hasattr(sys, "last_value"))
     except CheckpointError as error:
         note(f"error: {error}")
         sys.stdout.flush()

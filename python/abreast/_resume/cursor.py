@@ -37,6 +37,7 @@ class Pass:
         self.position = Position()
         self.epoch = cursor.epoch
         self.open = True
+        self.has_skipped = False
         frame = script_frame()
         self.in_generator = bool(frame and frame.f_code.co_flags & inspect.CO_GENERATOR)
 
@@ -49,6 +50,7 @@ class Pass:
         try:
             batch = next(self.source)
         except StopIteration:
+            self.cursor.has_ended_a_part |= self.open and self.has_skipped
             self.open = False
             raise
         except Exception:
@@ -67,6 +69,8 @@ class Cursor:
         """Whether the script has been seen to carry a pass over from one epoch to the next."""
         self.used = False
         """Whether this worker has done any loading."""
+        self.has_ended_a_part = False
+        """Whether a pass has just ended that was taken up in its middle."""
         self.generators = self._find_generators()
         self._frame = frame
         self._passes: list[weakref.ref[Pass]] = []
@@ -155,6 +159,7 @@ class Cursor:
 
     def _rejoin(self, opened: Pass, saved: Position) -> None:
         position = self._fitted(saved)
+        opened.has_skipped = position.batches > 0
         # The replay draws, but the draws were made before and must not count twice.
         everything = generators.of_script(self._frame)
         everything.update(self.generators)
@@ -166,7 +171,8 @@ class Cursor:
             note(
                 f"`{self.name}` does not repeat the order it had before the stop, so the rest of "
                 "this pass has other samples. Has its dataset changed, or does its sampler keep "
-                "state that no generator holds?"
+                "state that no generator holds?",
+                key=object(),
             )
 
     def _fitted(self, saved: Position) -> Position:
@@ -228,13 +234,13 @@ class Cursor:
         """
         self.generators = self._find_generators()
         self.generators.restore(state["generators"])
-        self.spans_epochs = state["spans_epochs"]
+        self.spans_epochs, self._resumed = state["spans_epochs"], None
         if self._persistent:
             self._pool = None
             self._pool_position = Position(seed=state["seed"], processes=dict(state["processes"]))
         if state["pass"] is None:
             return
-        position = Position(**state["pass"])
+        position = Position(**Position(**state["pass"]).to_state())  # The state stays as it is.
         held = self._open_passes()[state["older_passes"] :]
         if held and not next_pass:
             self._rejoin(held[0], position)

@@ -60,8 +60,12 @@ def variables(frame: FrameType | None) -> dict[str, Any]:
     """The variables that `frame` sees, or else those of the main module."""
     if frame is None:
         return dict(vars(sys.modules["__main__"]))
+    return {**frame.f_globals, **own_variables(frame)}
+
+
+def own_variables(frame: FrameType) -> dict[str, Any]:
     local = frame.f_locals
-    seen = {**frame.f_globals, **local}
+    seen = dict(local)
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
         # Before Python 3.13 this is a copy that the frame keeps, which would keep this step's
         # tensors and iterators alive.
@@ -108,7 +112,7 @@ def _search(
             yield name, value
         elif depth and id(value) not in seen:
             seen.add(id(value))
-            attributes = _attributes(value)
+            attributes = attributes_of(value)
             for attribute, content in attributes.items():
                 if type(content) is int and attribute.strip("_") in ("epoch", "current_epoch"):
                     yield f"{name}.{attribute}", EpochCounter(value, attribute)
@@ -116,8 +120,9 @@ def _search(
             yield from _search(inside, f"{name}.", depth - 1, seen)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    if issubclass(type(value), (type, ModuleType, torch.Tensor)):
+def attributes_of(value: Any, *, of_modules: bool = False) -> dict[Any, Any]:
+    """Without running any of its code."""
+    if issubclass(type(value), (type, ModuleType, torch.Tensor)) and not of_modules:
         return {}
     try:
         return object.__getattribute__(value, "__dict__")

@@ -6,7 +6,8 @@ generator's state is noted. An ordinary shuffle needs a single note.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from abreast._report import note
@@ -25,6 +26,7 @@ class Journal:
         self.entries: list[Entry] = []
         self._generators = generators
         self._pulls = 0
+        self._before: States = {}
         self._left: States = {}
         self._replay: dict[int, States] = defaultdict(dict)
         for pull, name, state in replay:
@@ -32,17 +34,32 @@ class Journal:
 
     def pull(self, source: Callable[[], T]) -> T:
         """Calls `source`; in a replay, with the generators as they were at this pull."""
-        self._generators.restore(self._replay.pop(self._pulls, {}))
-        before = self._generators.states()
+        self._open()
         try:
             return source()
         finally:
-            for name, after in self._generators.states().items():
-                if after != before[name]:
-                    if before[name] != self._left.get(name):
-                        self._note(name, before[name])
-                    self._left[name] = after
-            self._pulls += 1
+            self._close()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Inside a pull: a part whose draws a replay does not make."""
+        self._close()
+        try:
+            yield
+        finally:
+            self._open()
+
+    def _open(self) -> None:
+        self._generators.restore(self._replay.pop(self._pulls, {}))
+        self._before = self._generators.states()
+
+    def _close(self) -> None:
+        for name, after in self._generators.states().items():
+            if after != self._before[name]:
+                if self._before[name] != self._left.get(name):
+                    self._note(name, self._before[name])
+                self._left[name] = after
+        self._pulls += 1
 
     def _note(self, name: str, state: bytes) -> None:
         if len(self.entries) < MAX_ENTRIES:

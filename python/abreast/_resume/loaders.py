@@ -9,6 +9,7 @@ tells the others where it stands, so that they can still save if the lead is los
 import pickle
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from abreast._intercept import Begin, intercept
 from abreast._report import script_frame
 from abreast._resume import generators
+from abreast._resume.checks.overruns import warn_if_cycled
 from abreast._resume.cursor import Cursor
 from abreast._resume.team import Team
 
@@ -25,13 +27,16 @@ from abreast._resume.team import Team
 class Batches:
     """What `iter(loader)` returns."""
 
-    def __init__(self, loader: Any, source: Iterator[Any], share: Callable[[], object]) -> None:
+    def __init__(
+        self, name: str, loader: Any, source: Iterator[Any], owner: "Loaders | None" = None
+    ) -> None:
+        self.name, self.is_new = name, True
         self.before: Callable[[], None] | None = None
-        self.after: Callable[[bool], None] | None = None
+        self.after: Callable[[bool, Any], None] | None = None
         frame = script_frame()
         self.made_at = frame and (id(frame), frame.f_lasti)
         """The script's instruction that asked for this iterator, until a batch has been taken."""
-        self._loader, self._source, self._share = loader, source, share
+        self._loader, self._source, self._owner = loader, source, owner
 
     def __iter__(self) -> "Batches":
         return self
@@ -43,19 +48,19 @@ class Batches:
         return True
 
     def __next__(self) -> Any:
-        self.made_at = None
+        self.made_at, self.is_new = None, False
         if self.before:
             self.before()
-        batch = next(self._source, self)
-        self._share()
+        batch = self._owner.take(self, self._source) if self._owner else next(self._source, self)
         if self.after:
-            self.after(batch is self)
+            self.after(batch is self, batch)
         if batch is self:
             raise StopIteration
         return batch
 
 
 Drive = Callable[[Callable[[], Batches]], Iterator[Any]]
+Reader = Callable[[Batches, Callable[[], Any]], Any]
 
 
 class Loaders:
@@ -67,6 +72,7 @@ class Loaders:
         self._undo: list[Callable[[], None]] = []
         self._fronted: list[str] = []
         self._told: dict[str, dict[str, Any]] = {}
+        self._reader: Reader | None = None
 
     def add(self, name: str, loader: Any, drive: Drive | None = None) -> None:
         """Follows `loader`. `drive` stands between `iter(loader)` and the script."""
@@ -76,10 +82,9 @@ class Loaders:
         cursor = self.cursors[name] = Cursor(name, source, self._frame)
         if source is not loader:
             self._fronted.append(name)
-        share = self.share if source is not loader else lambda: None
 
         def wrap(begin: Begin) -> Batches:
-            batches = Batches(loader, begin(), share)
+            batches = Batches(name, loader, begin(), self)
             if self.first_zipped_with(batches) is batches:
                 self._first_begun = weakref.ref(batches)
             return batches
@@ -89,6 +94,41 @@ class Loaders:
 
         self._loaders[name] = loader
         self._undo += [intercept(source, cursor.begin), intercept(loader, handle)]
+
+    def take(self, batches: Batches, source: Iterator[Any]) -> Any:
+        """The next batch, or `batches` itself at the end."""
+
+        def take() -> Any:
+            batch = next(source, batches)
+            if batches.name in self._fronted:
+                self.share()
+            if batch is not batches:
+                return batch
+            if (cursor := self.cursors[batches.name]).has_ended_a_part:
+                cursor.has_ended_a_part = False
+                warn_if_cycled(batches, batches.name.removeprefix("script."))
+            raise StopIteration
+
+        try:
+            return self._reader(batches, take) if self._reader else take()
+        except StopIteration:
+            return batches
+
+    @property
+    def is_read_through(self) -> bool:
+        return self._reader is not None
+
+    @contextmanager
+    def read_through(self, reader: Reader) -> Iterator[None]:
+        """Meanwhile `reader` is given each request for a batch, and the call that would serve it."""
+        self._reader = reader
+        try:
+            yield
+        finally:
+            self._reader = None
+
+    def name_of(self, loader: object) -> str | None:
+        return next((name for name, each in self._loaders.items() if each is loader), None)
 
     def adopt(self) -> None:
         """Follows the other DataLoaders in the script's variables, such as one for validation.

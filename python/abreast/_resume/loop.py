@@ -1,14 +1,14 @@
 """Follows a script through its epochs and batches, and finds the boundaries between its steps.
 
-At a *boundary* no step is under way: the script asks its loader for the next batch, or `epochs` for
-the next epoch. State is saved only there. A save that falls due after the last batch of a pass
-waits for the next boundary, so that a resumed script does not meet an empty loop.
+At a *boundary* no step is under way: the script asks for the next batch, or `epochs` for the next
+epoch. A run goes on only from there, and never from behind the last batch of a pass, where a
+resumed script would meet an empty loop. So a save that falls due there waits for the next boundary.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,16 +19,23 @@ from abreast._errors import CheckpointError
 from abreast._place import is_alone
 from abreast._report import note
 from abreast._resume import counters
+from abreast._resume.checks import WRAP_IT, warn
+from abreast._resume.checks.overruns import Limits, Overruns
+from abreast._resume.checks.reading import Reading
+from abreast._resume.checks.receipt import Receipt
 from abreast._resume.folder import Contents
 from abreast._resume.loaders import Batches
-from abreast._resume.saver import Saver
+from abreast._resume.saver import Saver, Spare
 from abreast._resume.state import MidPass, Place, RunState
 from abreast._resume.team import Team
+from abreast._resume.winding import Winder
+
+Held = Callable[[], Contents | None]
 
 
 @dataclass(eq=False)
 class Lap:
-    """One pass over the run's loader, as the script goes through it."""
+    """One pass over the run's loader, or over `run.batches`, as the script goes through it."""
 
     skip_before: list[bool]
     batches: int = 0
@@ -36,22 +43,39 @@ class Lap:
     in_step: bool = False
     started: bool = False
     ended: bool = False
+    length: int | None = None
     iterator: weakref.ref[Batches] | None = None
+    winder: weakref.ref[Winder] | None = None
+    limits: Limits = field(default_factory=dict)
 
     def is_under_way(self) -> bool:
         return self.batches > 1 and not self.ended and bool(self.iterator and self.iterator())
 
 
 class Loop:
-    def __init__(self, state: RunState, saver: Saver, team: Team, loader: str | None) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        saver: Saver,
+        team: Team,
+        loader: str | None,
+        receipt: Receipt,
+        overruns: Overruns,
+    ) -> None:
         self.step = self.epoch = 0
-        self.held: Callable[[], Contents | None] | None = None
+        self.held: Held | None = None
         """The last boundary, for a worker that has lost another."""
         self.closed = self.has_run = False
         self._state, self._saver, self._team, self._loader = state, saver, team, loader
+        self._receipt, self._overruns = receipt, overruns
+        self._reading = Reading(state.objects.weights)
         self._thread = threading.get_ident()
         self._set_up = self._counts_epochs = self._in_epoch = self._passes_span_epochs = False
+        self._may_leave = False
         self._laps: list[Lap] = []
+        self._held_if_more: Held | None = None
+        self._last_length: int | None = None
+        self._updates_at_batch = self._updates_at_save = 0
 
     def start_from(self, step: int, epoch: int | None) -> None:
         self.step, self.epoch, self._counts_epochs = step, epoch or 0, epoch is not None
@@ -59,33 +83,89 @@ class Loop:
         if not (place := self._state.awaited):
             return
         self._passes_span_epochs = place["passes_span_epochs"]
-        if epoch is None and self._loader is None:
-            self._state.enter()  # There is no loop to wait for.
+        if epoch is None and not place["mid_pass"]:
+            self._enter()  # There is no loop to wait for.
         elif epoch is None:
             self._state.keep_objects()  # Nothing will tell where the script's own epoch begins.
+            counters.stand_in()
 
     def epochs(self, count: int) -> Iterator[int]:
         self._check_open()
         if not self._set_up:
             self._set_up = True
-            self._state.objects.weights.note_switches()
+            self._state.end_set_up()
+        if back := self._state.way_back:
+            if (back.epoch or 0) >= count:
+                return
+            self._state.go_back()
+            self.start_from(back.step, back.epoch)
         place = self._state.awaited
         if place and self.epoch + bool(place["mid_pass"]) > count:
             self._state.keep_objects()  # The checkpoint is from a later loop of the script.
             return
         self._counts_epochs = self.has_run = True
-        self._saver.stop.listen()
         try:
+            self._saver.stop.listen()
             self._state.loaders.set_epoch(self.epoch)
-            self._state.enter()
+            self._enter()
+            if self._may_leave and not self.step and self.epoch < count:
+                self._saver.keep_spare(partial(self._state.gather, *self._where(None)))
             while self.epoch < count:
                 self._laps, self._in_epoch = [], True
                 self._state.begin_epoch(self._loader)
+                if self._state.awaited:
+                    counters.stand_in()
                 yield self.epoch
                 self._end_epoch(last=self.epoch + 1 == count)
         finally:
+            self.pause()
+
+    def expect_loop(self, *, may_leave: bool) -> None:
+        """A loop over `epochs` asks for its first."""
+        self._may_leave = may_leave
+
+    def pause(self) -> None:
+        """The script has left its loop over the epochs."""
+        if not self.closed:
             self._in_epoch = False
             self._saver.stop.release()
+            counters.stand_down()
+
+    def leave(self) -> None:
+        """The script leaves an epoch by `break` or `return`.
+
+        Only the script knows whether it would again. So beside the state as it is, the checkpoint
+        holds a recent boundary, from which a new start comes to the same decision.
+        """
+        if self.closed or not self._in_epoch or is_alone() or self._state.awaited:
+            return
+        updates = self._state.objects.weights.updates
+        for lap in self._laps:
+            if updates != self._updates_at_batch:
+                self._finish_step(lap)
+        if not self._laps and updates != self._updates_at_batch:
+            self.step += 1
+        is_mid_pass = any(lap.in_step for lap in self._laps)
+        if (
+            self.step > self._saver.saved_step
+            or updates != self._updates_at_save
+            or not is_mid_pass
+        ):
+            self._saver.save_on_leaving(partial(self._state.gather, *self._where(None)))
+
+    def _enter(self) -> None:
+        place = self._state.awaited
+        self._state.enter()
+        if place and not self._state.awaited:
+            self._rejoined(place)
+
+    def _rejoined(self, place: Place) -> None:
+        counters.stand_down()
+        mid_pass = place["mid_pass"]
+        limits, batches = (mid_pass.get("limits", {}), mid_pass["batches"]) if mid_pass else ({}, 0)
+        is_wound = mid_pass and mid_pass.get("wound")
+        self._overruns.rejoin(limits, 0 if is_wound else batches, place.get("epoch_lengths", []))
+        self._receipt.rejoin(self.step)
 
     def _check_open(self) -> None:
         if self.closed:
@@ -97,27 +177,43 @@ class Loop:
     def _end_epoch(self, last: bool) -> None:
         self._check_open()
         self._in_epoch = False
+        self._saver.stop.listen()
         self._state.give_up_waiting()
+        counters.stand_down()
         self._leave(self._laps)
-        if not any(lap.steps for lap in self._laps):
+        trained = [lap for lap in self._laps if lap.steps]
+        if not trained:
             self.step += 1
+        self._overruns.end_epoch(
+            sum(lap.batches for lap in trained),
+            was_cut=any(not lap.ended for lap in trained),
+            is_last=last,
+            is_changed=bool(self._receipt.meant),
+        )
         self.epoch += 1
+        self._updates_at_batch = self._state.objects.weights.updates
         self._state.loaders.set_epoch(self.epoch)
-        self._hold(None)
+        self._receipt.see("boundary", self.step)
+        self._saver.stop_if_asked(self.step, at_once=last or bool(trained))
+        self.held = self._hold(None)
         if self._state.loaders.share():
-            self._hold(None)
-        self._stage_if_due(None, insist=last)
-        self._saver.commit()
+            self.held = self._hold(None)
+        is_one_step = self._team.has_others and self._last_length == 1
+        self._stage_if_due(None, Spare.IF_CHEAP if self._may_leave or is_one_step else None, last)
+        self._saver.commit(is_last=last)
         if last:
             self._saver.wait()
 
-    def drive(self, begin: Callable[[], Batches]) -> Iterator[Any]:
-        """Stands in for `iter(loader)`."""
+    def _is_outside(self) -> bool:
+        """Whether a pass that begins here is none of the loop's steps."""
+        is_evaluation = not torch.is_grad_enabled()
         outside_the_loop = self._counts_epochs and not self._in_epoch
-        if outside_the_loop or self._passes_span_epochs or is_alone():
-            return begin()
-        if not torch.is_grad_enabled():  # An evaluation on the training data.
-            return begin()
+        if outside_the_loop or is_evaluation or self._passes_span_epochs or self.closed:
+            return True
+        return is_alone() or self._state.loaders.is_read_through
+
+    def _new_lap(self) -> tuple[Lap, bool | None]:
+        """Also says, of a pass before the checkpoint's, whether it is skipped or else repeated."""
         if not self._counts_epochs:
             # Of its earlier passes, a script repeats only those from before training began.
             self._leave([lap for lap in self._laps if not lap.is_under_way()])
@@ -125,70 +221,154 @@ class Loop:
         earlier = [lap for lap in self._laps if self._counts_epochs or not lap.steps]
         lap = Lap(skip_before=[each.ended and each.steps > 0 for each in earlier])
         self._laps.append(lap)
-
-        place = self._state.awaited
-        mid_pass = place["mid_pass"] if place else None
-        if mid_pass and len(earlier) < len(mid_pass["skip_before"]):
-            if not mid_pass["skip_before"][len(earlier)]:
-                return begin()
+        mid_pass = self._state.awaited_pass
+        if not mid_pass or len(earlier) >= len(mid_pass["skip_before"]):
+            if self._state.awaited:
+                self._enter()
+            self._state.loaders.adopt()
+            self._state.find_generators()
+            return lap, None
+        if is_skipped := mid_pass["skip_before"][len(earlier)]:
             lap.ended, lap.steps = True, 1
-            return iter(())
-        if place:
-            self._state.enter()
-        if mid_pass and self._loader:
+        return lap, is_skipped
+
+    def drive(self, begin: Callable[[], Batches]) -> Iterator[Any]:
+        """Stands in for `iter(loader)`."""
+        if self._is_outside():
+            return begin()
+        assert self._loader is not None
+        lap, is_skipped = self._new_lap()
+        if is_skipped is not None:
+            batches = Batches("", (), iter(())) if is_skipped else begin()
+            batches.before = partial(setattr, lap, "started", True)
+            return batches
+        if (mid_pass := self._state.awaited_pass) and not mid_pass.get("wound"):
             self._state.reopen_pass(self._loader)
             lap.batches = lap.steps = mid_pass["batches"]
 
-        self._state.loaders.adopt()
-        self._state.find_generators()
         batches = begin()
-        lap.iterator = weakref.ref(batches)
+        lap.iterator, lap.length = weakref.ref(batches), self._state.loaders.length(self._loader)
         self._state.loaders.first_zipped_with(batches).before = partial(self._arrive, lap)
         batches.after = partial(self._depart, lap)
-        counters.warn_of_cycle()
         return batches
+
+    def follow(self, source: Iterator[Any]) -> Iterator[Any]:
+        """Begins a pass of `run.batches`."""
+        mid_pass = self._state.awaited_pass
+        is_bare = mid_pass and not mid_pass.get("wound")  # Saved before the script was wrapped.
+        if self._is_outside() or is_bare or any(lap.is_under_way() for lap in self._laps):
+            return source
+        # A pass over the loader that was begun for `source` to read is no lap of its own.
+        self._laps = [lap for lap in self._laps if lap.started]
+        lap, is_skipped = self._new_lap()
+        if is_skipped:
+            lap.started = True
+            return iter(())
+        winder = Winder(source, self._state.loaders, self._state.generators)
+        batches = Batches("", (), winder)
+        if is_skipped is not None:
+            lap.started = True
+            return batches
+        self._saver.stop.listen()
+        lap.iterator, lap.winder = weakref.ref(batches), weakref.ref(winder)
+        if type(source) is Batches and source.name:
+            lap.length = self._state.loaders.length(source.name) if source.is_new else None
+        batches.before, batches.after = partial(self._arrive, lap), partial(self._depart, lap)
+        return batches
+
+    def _start(self, lap: Lap) -> None:
+        lap.started = self.has_run = True
+        self._leave([other for other in self._laps if other is not lap])
+        place, mid_pass = self._state.awaited, self._state.awaited_pass
+        if mid_pass and (wound := mid_pass.get("wound")):
+            lap.batches = lap.steps = mid_pass["batches"]
+            winder = lap.winder and lap.winder()
+            counters.stand_down()
+            if winder and (found := winder.wind(wound, lap.batches)) < lap.batches:
+                warn(f"`run.batches` had given {lap.batches} items, and now ends after {found}")
+            self._state.catch_up(wound["replayed"] if winder else ())
+        self._state.rejoin()
+        self._reading.begin_pass(mid_pass and mid_pass.get("reading"))
+        if place:
+            counters.wind_forward(lap.iterator and lap.iterator(), lap.batches, self._state.loaders)
+            self._rejoined(place)
+        self._overruns.begin_pass()
+        lap.limits = self._overruns.limits()
 
     def _arrive(self, lap: Lap) -> None:
         """The script asks for a batch."""
         if not self._is_followed(lap):
             return
         if not lap.started:
-            others = [other for other in self._laps if other is not lap]
-            if any(other.is_under_way() for other in others):
+            if any(other.is_under_way() for other in self._laps if other is not lap):
                 self._laps.remove(lap)  # A pass inside a step of another.
                 return
-            lap.started = self.has_run = True
-            self._leave(others)
-            self._state.rejoin()
-            if lap.batches and lap.iterator:
-                counters.wind_forward(lap.iterator(), lap.batches)
+            self._start(lap)
         self._finish_step(lap)
+        self._reading.ask()
         if not (lap.batches if self._counts_epochs else self.step):
             return  # The epoch's own boundary has only just passed, or training has not begun.
 
-        assert self._loader is not None
-        mid_pass = MidPass(loader=self._loader, batches=lap.batches, skip_before=lap.skip_before)
-        self._hold(mid_pass)
-        length = self._state.loaders.length(self._loader)
-        if not (self._counts_epochs and lap.batches == length):
-            self._stage_if_due(mid_pass)
-        if length is not None and lap.batches < length:  # A stream must first show that it goes on.
+        self._receipt.see("boundary", self.step)
+        self._saver.stop_if_asked(self.step, at_once=lap.batches == lap.length)
+        winder = lap.winder and lap.winder()
+        mid_pass = MidPass(
+            loader=self._loader or "",
+            batches=lap.batches,
+            skip_before=lap.skip_before,
+            limits={**lap.limits, **self._overruns.limits()} if lap.limits else {},
+            reading=self._reading.state(),
+            wound=winder.state() if winder else None,
+        )
+        if lap.batches == lap.length:
+            _board.show_step(self.step)
+            self.held = self._held_if_more = None
+        else:
+            self._held_if_more = self._hold(mid_pass)
+            if self._reading.is_inside_step:
+                self._held_if_more = None
+            goes_on = lap.length or lap.batches < (self._last_length or 0)
+            self.held = self._held_if_more if goes_on else None
+        if not (self._counts_epochs and lap.batches == lap.length):
+            self._stage_if_due(mid_pass, self._spare_for(lap))
+        if (
+            lap.length is not None and lap.batches < lap.length
+        ):  # A stream must show that it goes on.
             self._saver.commit()
 
-    def _depart(self, lap: Lap, ended: bool) -> None:
+    def _spare_for(self, lap: Lap) -> Spare | None:
+        """After the last step of a pass, the boundary before it is the one to go on from."""
+        if not (self._may_leave or self._team.has_others) or lap.batches == lap.length:
+            return None
+        usual = self._last_length or (self._loader and self._state.loaders.length(self._loader))
+        if lap.batches + 1 in (lap.length, usual):
+            return Spare.BEFORE_LAST_STEP
+        may_be_over = lap.length is None and lap.batches == usual
+        return Spare.IF_CHEAP if (self._may_leave or not usual) and not may_be_over else None
+
+    def _depart(self, lap: Lap, ended: bool, batch: Any) -> None:
         """The script gets its batch, or learns that there are no more."""
         if not self._is_followed(lap):
             return
+        held, self._held_if_more = self._held_if_more, None
         if ended:
-            lap.ended = True
-            if self._counts_epochs:  # Otherwise no boundary may follow, and the exit commits it.
-                self._saver.put_off()
-        else:
-            self._saver.commit()
-            lap.batches, lap.in_step = lap.batches + 1, True
+            lap.ended, self.held, self._last_length = True, None, lap.batches
+            self._saver.stop_if_asked(self.step, at_once=True)
+            # Without epochs no boundary may follow, and then the exit commits the save.
+            self._saver.put_off(unless_last=not self._counts_epochs)
+            return
+        self.held = held or self.held
+        self._saver.commit()
+        self._receipt.see("batch", self.step, self.epoch, batch)
+        self._overruns.see_batch()
+        self._state.objects.schedulers.warn_if_stepped()
+        self._updates_at_batch = self._state.objects.weights.updates
+        if not lap.winder:
+            self._reading.give()
+        lap.batches, lap.in_step = lap.batches + 1, True
 
     def _is_followed(self, lap: Lap) -> bool:
-        if self.closed or lap.ended or is_alone():
+        if self.closed or lap.ended or is_alone() or self._state.loaders.is_read_through:
             return False
         if lap not in self._laps:
             if self._in_epoch and lap.started and not self._passes_span_epochs:
@@ -197,7 +377,7 @@ class Loop:
                 note("a pass over the loader spans epochs, so saves come only between epochs")
             return False
         if threading.get_ident() != self._thread:
-            note("another thread reads the loader, so saves come only between epochs")
+            note(f"another thread reads the loader, so saves come only between epochs; {WRAP_IT}")
             return False
         return self._in_epoch or not self._counts_epochs
 
@@ -213,18 +393,33 @@ class Loop:
     def _leave(self, laps: list[Lap]) -> None:
         """The script has gone on without asking for more. A look at one batch was no step."""
         for lap in laps:
-            if lap.batches > 1:
+            if lap.batches > 1 and lap.in_step:
+                self._last_length = lap.batches
                 self._finish_step(lap)
 
     def _where(self, mid_pass: MidPass | None) -> tuple[int, int | None, Place]:
-        place = Place(mid_pass=mid_pass, passes_span_epochs=self._passes_span_epochs)
+        place = Place(
+            mid_pass=mid_pass,
+            passes_span_epochs=self._passes_span_epochs,
+            epoch_lengths=self._overruns.epoch_lengths,
+        )
         return self.step, self.epoch if self._counts_epochs else None, place
 
-    def _hold(self, mid_pass: MidPass | None) -> None:
+    def _hold(self, mid_pass: MidPass | None) -> Held | None:
         _board.show_step(self.step)
-        if self._team.has_others:
-            self.held = self._state.hold(*self._where(mid_pass))
+        return self._state.hold(*self._where(mid_pass)) if self._team.has_others else None
 
-    def _stage_if_due(self, mid_pass: MidPass | None, *, insist: bool = False) -> None:
+    def _stage_if_due(
+        self, mid_pass: MidPass | None, spare: Spare | None, insist: bool = False
+    ) -> None:
         contents = partial(self._state.gather, *self._where(mid_pass))
-        self._saver.stage_if_due(self.step, contents, insist=insist)
+        waits = bool(mid_pass) and self._reading.is_inside_step
+        if self._saver.stage_if_due(
+            self.step, contents, self._vet, spare, insist=insist, waits=waits
+        ):
+            self._updates_at_save = self._state.objects.weights.updates
+
+    def _vet(self) -> None:
+        self._state.objects.copies.refuse_stale()
+        if not self._counts_epochs:
+            self._overruns.refuse_epochs_from_zero()

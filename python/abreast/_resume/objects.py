@@ -1,6 +1,7 @@
 """All the objects that a script has named, as one state."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -8,8 +9,10 @@ from abreast._errors import CheckpointError
 from abreast._native.store import PROGRESS, Saved
 from abreast._report import note
 from abreast._resume import generators
-from abreast._resume.forgotten import Forgotten
-from abreast._resume.parts import Part, snapshot
+from abreast._resume.checks.copies import Copies
+from abreast._resume.checks.forgotten import Forgotten, Schedulers
+from abreast._resume.history import Rewritten, snapshot
+from abreast._resume.parts import Part
 from abreast._resume.staging import Staging
 from abreast._resume.values import lift, lower
 from abreast._resume.weights import Weights
@@ -21,7 +24,9 @@ class Objects:
     def __init__(self, parts: Mapping[str, Part], frame: FrameType | None) -> None:
         self._parts, self._frame = parts, frame
         self.weights = Weights(parts)
-        self._forgotten = Forgotten(part.value for part in parts.values())
+        named = {name: part.value for name, part in parts.items()}
+        self._forgotten, self.schedulers = Forgotten(named.values()), Schedulers(named.values())
+        self.copies = Copies(named)
         # State that cannot be stored is refused now, and not after hours of training.
         for name, state in self.states().items():
             lower(state, name, lambda tensor: None)
@@ -67,23 +72,24 @@ class Objects:
         if found:
             raise _misfit(saved, found)
         try:
-            self._load(states)
+            self.load(states)
         except (RuntimeError, ValueError, KeyError, TypeError) as error:
             raise _misfit(saved, [f"{type(error).__name__}: {error}"]) from error
         for name in others:
             note(f"the checkpoint also holds `{name}`, which this run neither restores nor saves")
         return progress
 
-    def _load(self, states: dict[str, Any]) -> None:
+    def load(self, states: dict[str, Any]) -> None:
         # Models come first, as loading gives lazy layers the shapes that optimizers rely on.
-        for name in sorted(states, key=lambda name: name not in self.weights.modules):
+        names = (name for name in self._parts if name in states)
+        for name in sorted(names, key=lambda name: name not in self.weights.modules):
             self._parts[name].load(states[name])
 
     def keep(self) -> Callable[[], None]:
         """Copies the whole state. The returned function puts it back."""
         staging = Staging()
         kept = {name: lower(state, name, staging.copy) for name, state in self.states().items()}
-        return lambda: self._load(lift(kept))
+        return lambda: self.load(lift(kept))
 
     def hold(self) -> Callable[[], tuple[dict[str, Any], dict[str, Any]] | None]:
         """Copies only what is small. For as long as no weight changes, the returned function gives
@@ -94,9 +100,10 @@ class Objects:
         held = {name: part.hold() for name, part in self._parts.items()}
 
         def states() -> tuple[dict[str, Any], dict[str, Any]] | None:
-            if not unchanged():
-                return None
-            return {name: state() for name, state in held.items()}, of_weights
+            if unchanged():
+                with suppress(Rewritten):
+                    return {name: state() for name, state in held.items()}, of_weights
+            return None
 
         return states
 

@@ -1,6 +1,5 @@
 """The objects that a script names: how the state of each kind is read, checked and put back."""
 
-import copy
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast import _generators
+from abreast._resume.history import Snapshots, read, snapshot
 from abreast._resume.position import has_state
 from abreast._resume.values import UNSET
 
-_SCALARS = {int, float, bool, str, bytes, type(None)}
 _LARGE_BUFFER = 1 << 16
 
 
@@ -22,6 +21,7 @@ class Part:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self._snapshots = Snapshots()
 
     def state(self) -> Any:
         return self.value.state_dict()
@@ -40,8 +40,8 @@ class Part:
 
     def hold(self) -> Callable[[], Any]:
         """Notes the state cheaply, to be returned later provided that no weight has changed."""
-        held = snapshot(self.state())
-        return lambda: held
+        held = self._snapshots.take(self.state())
+        return lambda: read(held)
 
 
 class ModulePart(Part):
@@ -72,6 +72,9 @@ class ModulePart(Part):
         # Files from before batch norm counted its batches lack that count, and torch allows it.
         optional = ("num_batches_tracked",) if imported else ()
         missing = [key for key in current if key not in saved and not key.endswith(optional)]
+        if imported:  # Hugging Face stores tied weights once.
+            stored = {id(current[key]) for key in saved if key in current}
+            missing = [key for key in missing if id(current[key]) not in stored]
         found = [f"`{key}` is not in the checkpoint" for key in missing]
         for key, old in saved.items():
             new = current.get(key, UNSET)
@@ -190,25 +193,6 @@ def part_for(value: Any) -> Part | None:
     if isinstance(value, _generators.KINDS):
         return GeneratorPart(value)
     return None
-
-
-def snapshot(value: Any) -> Any:
-    """A deep copy that is quick for the values that state usually holds."""
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    if isinstance(value, Tensor):
-        return value if is_lazy(value) else value.detach().clone()
-    if kind in (list, tuple):
-        return kind(value if _SCALARS.issuperset(map(type, value)) else map(snapshot, value))
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
-            copied[key] = snapshot(item)
-        return copied
-    if kind is deque:
-        return deque(map(snapshot, value), value.maxlen)
-    return copy.deepcopy(value)
 
 
 def laid_out_like(weight: Tensor, tensor: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Staging:
         """Makes all memory available again. Nothing may still be reading the copies."""
         if self._touching:
             self._touching.join()
-        self._index = self._used = 0
+        self._index = self._used = self.bytes = 0
 
     def copy(self, tensor: Tensor) -> store.Tensor:
         memory = self._take(tensor.nbytes)
@@ -49,7 +49,7 @@ class Staging:
             self._index, self._used = self._index + 1, 0
         if self._index == len(self._chunks) or size > len(self._chunks[self._index]):
             self._chunks[self._index : self._index + 1] = [_map(max(size, self._CHUNK_BYTES))]
-        start = self._used
+        start, self.bytes = self._used, self.bytes + size
         self._used += -(-size // 64) * 64
         return self._chunks[self._index][start : start + size]
 

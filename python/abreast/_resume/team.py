@@ -16,6 +16,9 @@ class Team:
     def leads(self) -> bool:
         return rank() == 0
 
+    def is_among_first(self, count: int) -> bool:
+        return rank() < count
+
     def exchange(self, message: bytes, tag: str) -> list[bytes]:
         return connect().exchange(message, tag) if self.has_others else [message]
 

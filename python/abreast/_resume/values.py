@@ -20,12 +20,14 @@ from torch.nn.parameter import is_lazy
 
 from abreast._errors import CheckpointError
 from abreast._native import store
-from abreast._native.store import Typed
+from abreast._native.store import Plain, Typed
+from abreast._tensors import is_dense
 
 UNSET: Any = object()
 """Stands for a lazy layer's tensor that had no value yet."""
 
 _DTYPES = {getattr(torch, name) for name in store.DTYPES}
+_LONG = 256
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 
 
@@ -38,8 +40,13 @@ def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) 
         return lower(item, where, copy, depth + 1)
 
     kind = type(value)
-    if value is None or kind in (bool, float):
+    if value is None or kind in (bool, float, store.Tensor, Typed, Plain):
         return value
+    if kind in (list, dict) and len(value) >= _LONG:
+        if plain := Plain.of(value, depth):
+            return plain
+        if kind is list and (stacked := _stacked(value)) is not None:
+            return Typed("stacked", inner(stacked))
     if kind is int and -(2**63) <= value < 2**63:
         return value
     if kind is str and _is_unicode(value):
@@ -59,6 +66,19 @@ def lower(value: Any, path: str, copy: Callable[[Tensor], Any], depth: int = 0) 
         what = f"{value.layout} tensor of {value.dtype}" if isinstance(value, Tensor) else None
         raise _unstorable(path, f"a {what or kind.__qualname__} cannot be stored without pickle")
     return Typed(parts[0], inner(parts[1]))
+
+
+def _stacked(items: list[Any]) -> Any:
+    """A history of single numbers, of torch or NumPy, as one array."""
+    kinds = set(map(type, items))
+    if kinds == {Tensor}:
+        alike = {(each.shape, each.dtype, each.device, each.layout) for each in items}
+        if len(alike) == 1 and not items[0].ndim and is_dense(items[0]):
+            with torch.no_grad():
+                return torch.stack(items)
+    elif len(kinds) == 1 and isinstance(items[0], np.floating | np.integer):
+        return np.array(items)
+    return None
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -147,6 +167,8 @@ def lift(value: Any) -> Any:
             return type(value)(map(lift, value))
         case dict():
             return {lift(key): lift(item) for key, item in value.items()}
+        case Plain():
+            return value.value()
         case store.Tensor():
             tensor = torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="cpu")
             ctypes.memmove(tensor.data_ptr(), value.address, tensor.nbytes)
@@ -214,6 +236,7 @@ _ASSEMBLERS: dict[str, Callable[[Any], Any]] = {
     "namedtuple": lambda parts: tuple.__new__(
         _class(parts[0], lambda kind: issubclass(kind, tuple)), parts[1]
     ),
+    "stacked": lambda array: [each.clone() if type(each) is Tensor else each for each in array],
     "set": set,
     "frozenset": frozenset,
     "OrderedDict": OrderedDict,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._resume.history import snapshot
 from abreast._resume.parts import ModulePart, OptimizerPart, Part, laid_out_like
 
 
@@ -48,6 +49,30 @@ class Weights:
     def note_switches(self) -> None:
         """The script's set-up is over. What it flips from now on is part of its progress."""
         self._first_switches = self._switches()
+
+    def rates(self) -> dict[str, float]:
+        return {
+            f"of `{name}`" + (f" in group {index}" if index else ""): float(group["lr"])
+            for name, optimizer in self._optimizers.items()
+            for index, group in enumerate(optimizer.param_groups)
+            if isinstance(group.get("lr"), int | float | Tensor)
+        }
+
+    def settings(self) -> list[dict[str, Any]]:
+        """The options of every optimizer's groups."""
+        return [
+            {key: snapshot(group[key]) for key in group if key != "params"}
+            for group in self.groups()
+        ]
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for each in self._optimizers.values() for group in each.param_groups]
+
+    def activity(self) -> object:
+        """Changes with any backward or update, as far as a few weights show. None if none would."""
+        few = [w for group in self.groups() for w in (*group["params"][:2], *group["params"][-2:])]
+        seen = [(w._version, id(w.grad), w.grad is not None and w.grad._version) for w in few[:16]]
+        return (self.updates, seen) if seen else None
 
     def untrained(self) -> bool:
         """Whether there is an optimizer, and training has plainly not begun."""

@@ -6,9 +6,11 @@ import random
 from types import ModuleType
 
 from abreast._imports import after_import
+from abreast._place import place
 
 
 def sow(seed: int) -> None:
+    place().seed, place().seed_request = seed, os.environ.pop("ABREAST_SEED_REQUEST", None)
     random.seed(seed)
     after_import("torch", lambda torch: torch.manual_seed(seed))
     after_import("numpy.random", lambda module: _sow_numpy(module, seed))

@@ -71,6 +71,9 @@ pub fn main(args: &Args) -> Result<Exit, Failure> {
         };
         let mut found = differences(a, b);
         found.retain(|each| each.distance.is_none_or(|apart| apart.largest > args.tolerance));
+        // How a run began, and its way back after a `break`, are not where it is.
+        let is_history = |path: &str| matches!(path.split('.').next(), Some("origin" | "back"));
+        found.retain(|each| name != PROGRESS || !is_history(&each.path));
         largest = found
             .iter()
             .filter_map(|each| each.distance)

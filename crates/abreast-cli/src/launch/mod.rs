@@ -168,7 +168,7 @@ impl Launch {
                         ));
                         (seed, is_seed_open) = (first, false);
                         chronicle.begin(&self.program, seed);
-                        seating = seats::choose(self, context, true)?;
+                        seating = seats::choose(self, context, !faults.is_empty())?;
                         continue;
                     }
                     if exit != Exit::SUCCESS && self.output == Output::Logged {

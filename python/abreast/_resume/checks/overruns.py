@@ -1,0 +1,236 @@
+"""Finds counts that start again and so make a loop run too long, which may show only at its end.
+
+A receipt seldom reaches that far. So the limits in the script's own `for` statements are saved, and
+the interrupted epoch is compared with its neighbours. Both warn once the loop is sure to overrun.
+"""
+
+import ast
+import gc
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from abreast._errors import CheckpointError
+from abreast._report import describe, script_frame, script_frames, script_line
+from abreast._resume import generators
+from abreast._resume.checks import WRAP_IT, warn
+from abreast._resume.source import called, has, statements_around
+
+Limits = dict[str, tuple[list[int], int | None]]
+"""For each loop with a limit: its range, and the value of its variable if that is the count."""
+
+_ARITHMETIC = (ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.BinOp, ast.UnaryOp)
+_ARITHMETIC += (ast.operator, ast.unaryop, ast.Load)  # type: ignore[assignment]
+_USE_EPOCHS = "write `for epoch in run.epochs(n)`, with the run that `abreast.resume` returns"
+
+
+class _Loop(NamedTuple):
+    frame: FrameType
+    statement: ast.For
+    arguments: list[ast.expr]
+    is_range: bool
+
+    @property
+    def key(self) -> str:
+        return f"for {ast.unparse(self.statement.target)} in {ast.unparse(self.statement.iter)}"
+
+    def __str__(self) -> str:
+        return f"{describe(self.frame).partition(':')[0]}:{self.statement.lineno} `{self.key}`"
+
+
+class Overruns:
+    def __init__(self, restored: list[object], frame: FrameType | None) -> None:
+        """`restored` are the objects that know where the run is."""
+        self._restored = {id(each) for each in restored}
+        self._outside: set[tuple[Any, int]] = set()
+        self._outside = {(each.frame.f_code, each.statement.lineno) for each in self._loops()}
+        self._set_up = {name: id(value) for name, value in generators.variables(frame).items()}
+        self._behind: dict[str, tuple[int, int]] = {}
+        """For each loop that has started again: by how much, and its count at the last batch."""
+        self._reader: FrameType | None = None
+        self.epoch_lengths: list[int | None] = []
+        """The batches of the last epochs, where the script ended their passes."""
+        self._interrupted: tuple[int, int | None, str] | None = None
+        self._resumed_at = 0
+
+    def _loops(self) -> Iterator[_Loop]:
+        for frame in script_frames():
+            for node in statements_around(frame):
+                is_inside = (
+                    type(node) is ast.For and (frame.f_code, node.lineno) not in self._outside
+                )
+                if is_inside and isinstance(node, ast.For) and (limit := _limit(node.iter)):
+                    yield _Loop(frame, node, *limit)
+
+    def _range(self, loop: _Loop, variables: dict[str, Any]) -> range | None:
+        """None if it is worked out from restored state, or can't be without running code."""
+        nodes = [node for argument in loop.arguments for node in ast.walk(argument)]
+        if not all(isinstance(n, _ARITHMETIC) or called(n) in ("len", "int") for n in nodes):
+            return None
+
+        def value(node: Any) -> Any:
+            return eval(compile(ast.Expression(node), "<limit>", "eval"), variables)
+
+        try:
+            named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+            if any(id(value(node)) in self._restored for node in named):
+                return None
+            return range(*map(value, loop.arguments))
+        except Exception:
+            return None
+
+    def _limits(self) -> Iterator[tuple[_Loop, range, int | None]]:
+        for loop in self._loops():
+            variables = generators.variables(loop.frame)
+            if (span := self._range(loop, variables)) and span.step > 0 and span.stop < 2**63:
+                at = variables.get(getattr(loop.statement.target, "id", ""))
+                if not loop.is_range or type(at) is int:  # An inner loop may use `_` too.
+                    yield loop, span, at if loop.is_range else None
+
+    def limits(self) -> Limits:
+        return {loop.key: ([s.start, s.stop, s.step], at) for loop, s, at in self._limits()}
+
+    def refuse_epochs_from_zero(self) -> None:
+        """At a save without `run.epochs`: raises if a loop over passes is sure to start again."""
+        inside: list[ast.AST] = []
+        for frame in script_frames():
+            inside += statements_around(frame)
+            loops = [loop for loop in self._loops() if loop.frame is frame and loop.is_range]
+            for loop in loops:
+                variables = generators.variables(frame)
+                names = [n.id for a in loop.arguments for n in ast.walk(a) if type(n) is ast.Name]
+                is_fixed = all(id(variables.get(n)) == self._set_up.get(n, id(None)) for n in names)
+                span = self._range(loop, variables)
+                if is_fixed and span and span[1:] and not any(map(_may_end_early, inside)):
+                    raise CheckpointError(
+                        f"cannot save a checkpoint inside {loop}\n"
+                        "  cause: that loop would start again from zero, so a resumed run would "
+                        f"train for too long\nhint: {_USE_EPOCHS}"
+                    )
+
+    def rejoin(self, saved: Limits, batches: int, epoch_lengths: list[int | None]) -> None:
+        self.epoch_lengths, self._resumed_at = epoch_lengths, batches
+        self._interrupted = (batches, None, script_line()) if batches else None
+        self._reader = None
+        for loop, span, at in self._limits():
+            old_span, was = saved.get(loop.key, (None, None))
+            if old_span != [span.start, span.stop, span.step]:
+                continue
+            if at is None and batches:
+                self._behind[loop.key] = batches, 0
+            elif at is not None and was is not None and was > at:
+                self._behind[loop.key] = was - at, at
+                if not _may_end_early(loop.statement):
+                    self._tell(loop, was - at)
+
+    def begin_pass(self) -> None:
+        """A limit on batches holds for one pass, unless one generator makes pass after pass."""
+        if not self._behind:
+            return
+        frame = script_frame()
+        if self._reader and (frame is not self._reader or not _is_generator(frame)):
+            counted = {loop.key for loop in self._loops() if not loop.is_range}
+            self._behind = {key: each for key, each in self._behind.items() if key not in counted}
+        self._reader = frame
+
+    def see_batch(self) -> None:
+        if not self._behind:
+            self._reader = None
+            return
+        for loop, span, at in self._limits():
+            if loop.key not in self._behind:
+                continue
+            behind, last = self._behind.pop(loop.key)
+            if last + behind >= len(span) if at is None else at + behind >= span.stop:
+                self._tell(loop, behind)
+            elif at is None or at >= last:
+                self._behind[loop.key] = behind, last + 1 if at is None else at
+
+    def _tell(self, loop: _Loop, behind: int) -> None:
+        self._behind, self._interrupted = {}, None
+        has_passes = has(ast.Module(loop.statement.body, []), ast.For) or not self._resumed_at
+        warn(
+            f"{loop} runs for longer than it would have without the stop\n"
+            f"  cause: its own count starts again, {behind} behind\n"
+            f"hint: {_USE_EPOCHS if loop.is_range and has_passes else WRAP_IT}"
+        )
+
+    def end_epoch(self, length: int, *, was_cut: bool, is_last: bool, is_changed: bool) -> None:
+        self._behind = {}
+        earlier = self.epoch_lengths
+        self.epoch_lengths = [*earlier[-1:], length if was_cut else None]
+        if not self._interrupted or is_changed:
+            return
+        skipped, found, line = self._interrupted
+        self._neighbours = (
+            [*earlier] if found is None else [*self._neighbours, self.epoch_lengths[-1]]
+        )
+        is_next = found is not None and len(self._neighbours) == 1
+        found = length if found is None else found
+        self._interrupted = skipped, found, line
+        if len(self._neighbours) < 2 and not is_last:
+            return
+        self._interrupted = None
+        usual = self._neighbours[0] if len(set(self._neighbours)) == 1 else None
+        # A last epoch is often cut short by a limit on steps.
+        if (
+            usual
+            and skipped <= usual < found <= usual + skipped
+            and (not is_next or found == usual + skipped)
+        ):
+            warn(
+                f"the resumed epoch had {found} batches, where others have {usual}\n  at {line}\n"
+                f"  cause: likely, a count that ends the pass starts again\nhint: {WRAP_IT}"
+            )
+
+
+def warn_if_cycled(batches: object, name: str) -> None:
+    """A pass that began in its middle has ended. `cycle` would now repeat that part alone."""
+    cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
+    if any(_reads(cycle, batches, 6) for cycle in cycles):
+        warn(
+            f"`itertools.cycle` lacks the batches of `{name}` from before the stop, and repeats only "
+            f"the others\n  at {script_line()}\nhint: {WRAP_IT}, with the `cycle` made inside it"
+        )
+
+
+def _reads(reader: Any, iterator: object, depth: int) -> bool:
+    if reader is iterator or getattr(reader, "gi_running", False) is True:
+        return True
+    inner = gc.get_referents(reader) if depth else ()
+    return any(_reads(each, iterator, depth - 1) for each in inner if _leads_on(each))
+
+
+def _leads_on(value: object) -> bool:
+    return type(value) is tuple or hasattr(type(value), "__next__")
+
+
+def _is_generator(frame: FrameType | None) -> bool:
+    return bool(frame and frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _limit(iterable: ast.expr, is_alone: bool = True) -> tuple[list[ast.expr], bool] | None:
+    """The arguments of the `range` that ends a loop, and whether its variable is that range's."""
+    if not isinstance(iterable, ast.Call) or not iterable.args:
+        return None
+    name, arguments = called(iterable), iterable.args
+    if name in ("range", "trange"):
+        return arguments, is_alone
+    if name == "islice" and len(arguments) == 2:
+        return arguments[1:], False
+    if name in ("tqdm", "track"):
+        return _limit(arguments[0], is_alone)
+    if name in ("enumerate", "zip"):
+        return next(filter(None, (_limit(each, False) for each in arguments)), None)
+    return None
+
+
+def _may_end_early(statement: ast.AST) -> bool:
+    """Whether something other than its own count could end a loop, or skip a part of it."""
+    exits = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Try, ast.While)
+    if isinstance(statement, ast.If):
+        return True
+    calls = map(called, ast.walk(statement))
+    return has(statement, *exits) or any(name in ("exit", "_exit", "suppress") for name in calls)

@@ -1,0 +1,76 @@
+"""Reads the statements that the script is in. Without its source, there are none."""
+
+import ast
+import dis
+import inspect
+import linecache
+from functools import lru_cache
+from types import FrameType
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def statements_around(frame: FrameType) -> tuple[ast.AST, ...]:
+    """Those of the frame's own function that hold its line, the outermost first."""
+    return _around(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+@lru_cache(1024)
+def _around(file: str, line: int) -> tuple[ast.AST, ...]:
+    found: list[ast.AST] = []
+    node: ast.AST | None = _tree(file)
+    while node := next((each for each in _statements_in(node) if _holds(each, line)), None):
+        found = [] if isinstance(node, _SCOPES) else [*found, node]
+    return tuple(found)
+
+
+@lru_cache(32)
+def _tree(file: str) -> ast.AST | None:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _statements_in(node: ast.AST | None) -> list[ast.AST]:
+    children = ast.iter_child_nodes(node) if node else ()
+    inner = (each.body if isinstance(each, ast.match_case) else [each] for each in children)
+    return [
+        each for some in inner for each in some if isinstance(each, ast.stmt | ast.ExceptHandler)
+    ]
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    return bool(vars(node)["lineno"] <= line <= vars(node)["end_lineno"])
+
+
+def called(node: ast.AST) -> str | None:
+    """`islice` for `itertools.islice(...)`."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "id", None) or getattr(function, "attr", None)
+
+
+def has(node: ast.AST, *kinds: type) -> bool:
+    return any(isinstance(each, kinds) for each in ast.walk(node))
+
+
+def loop_frame(frame: FrameType) -> FrameType:
+    """The first frame from here outwards that is no generator, such as a progress bar."""
+    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def may_leave_loop(frame: FrameType) -> bool:
+    """Whether the loop that `frame` is asking an item for can end before its iterator does."""
+    around = statements_around(frame)
+    loop = around[-1] if around else None
+    return not isinstance(loop, ast.For) or has(loop, ast.Break, ast.Return)
+
+
+def is_leaving_loop(frame: FrameType) -> bool:
+    """Whether `frame` drops an iterator by `break` or `return`, and not for an exception.
+
+    The iterator is told nothing but that it is closed, so the instruction must show it.
+    """
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
