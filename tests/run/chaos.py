@@ -35,7 +35,7 @@ BLOWS = [
     ("follower", signal.SIGSTOP),
     ("lead", signal.SIGSTOP),
 ]
-MOMENTS = {"in a step": 5, "in a save": 4, "at start-up": 1}
+MOMENTS = {"in a step": 5, "in a save": 4, "in validation": 3, "at start-up": 1}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Fault:
 
 def epochs_for(faults):
     """Enough that a run is seldom over before its faults are."""
-    return 2 + 2 * faults
+    return 2 + 3 * faults
 
 
 def weights(project):
@@ -83,7 +83,7 @@ class Trial:
         self._start()
 
     def _start(self):
-        flags = ["-n", WORKERS, "--restarts", 1000, "--hang-timeout", "1s"]
+        flags = ["-n", WORKERS, "--restarts", 1000, "--hang-timeout", "1s", "--seed", 1]
         self.run = self.project.start(*flags, TRAINER, self.epochs, SAVE_EVERY)
 
     def _is_over(self):
@@ -97,6 +97,9 @@ class Trial:
         return self.checkpoints.is_dir() and any(
             entry.is_dir() and entry.name.startswith(".") for entry in self.checkpoints.iterdir()
         )
+
+    def _is_validating(self):
+        return (self.project.folder / "validating").exists()
 
     def _workers(self):
         """The pids of the workers, the lead's first. They are the keeper's children."""
@@ -116,13 +119,15 @@ class Trial:
             return self._workers()
         until(lambda: self._steps() > begun or self._is_over(), "a first step")
         workers = self._workers()
+        (self.project.folder / "validating").unlink(missing_ok=True)  # An earlier fault's.
+        has_come = {"in a save": self._is_saving, "in validation": self._is_validating}
         # Steps and saves are too short for `until`.
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline and not self._is_over():
             if self._steps() >= begun + fault.steps:
                 if fault.moment == "in a step":
                     time.sleep(fault.chance / 100)
-                if fault.moment == "in a step" or self._is_saving():
+                if fault.moment == "in a step" or has_come[fault.moment]():
                     break
             time.sleep(0.0005)
         return workers
@@ -135,7 +140,11 @@ class Trial:
         followers = workers[1:] or workers  # At start-up the lead may not have forked them yet.
         follower = followers[int(fault.chance * len(followers))]
         pid = {"launcher": self.run.pid, "lead": workers[0], "follower": follower}[fault.victim]
-        moment = "in a save" if self._is_saving() else fault.moment.replace("save", "step")
+        moment = "at start-up" if fault.moment == "at start-up" else "in a step"
+        if fault.moment == "in validation" and self._is_validating():
+            moment = fault.moment
+        elif self._is_saving():
+            moment = "in a save"
         try:
             os.kill(pid, fault.blow)
         except ProcessLookupError:
@@ -160,6 +169,7 @@ class Trial:
 
     def _verify(self):
         assert "damaged" not in self.run.stderr, self.run.stderr
+        assert "the resumed run differs" not in self.run.stderr, self.run.stderr
         if any(self.checkpoints.glob("[!.]*/")):
             done = self.project.command(ABREAST, "checkpoint", "verify", self.checkpoints)
             assert done.returncode == 0, done.stdout + done.stderr
@@ -195,7 +205,7 @@ def endure(folder, faults, epochs, reference):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 10))
     args = parser.parse_args()

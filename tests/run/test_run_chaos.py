@@ -24,10 +24,17 @@ def test_survivors_of_the_lead_save_so_that_no_finished_step_is_lost(project, re
     assert weights(project) == pytest.approx(reference, rel=0, abs=1e-9)
 
 
+def test_a_worker_lost_in_validation_costs_one_step_and_the_script_goes_on(project, reference):
+    done = project.run("-n", 2, "--restarts", 1, TRAINER, EPOCHS, 10_000, 0, -22)
+    assert done.returncode == 0, done.stderr
+    assert "at step 21, epoch 1" in done.stderr
+    assert weights(project) == pytest.approx(reference, rel=0, abs=1e-9)
+
+
 def test_a_few_faults_of_make_chaos(tmp_path, reference):
     faults = [
         Fault("launcher", signal.SIGKILL, "in a save", steps=5, chance=0.5),
-        Fault("follower", signal.SIGSTOP, "in a step", steps=2, chance=0.9),
+        Fault("follower", signal.SIGSTOP, "in validation", steps=2, chance=0.9),
         Fault("launcher", signal.SIGTERM, "in a step", steps=3, chance=0.2),
     ]
     assert len(endure(tmp_path / "trials", faults, EPOCHS, reference)) == len(faults)

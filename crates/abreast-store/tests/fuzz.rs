@@ -137,7 +137,10 @@ proptest! {
 
     #[test]
     fn a_damaged_torch_file_is_read_or_refused(sample in select(&SAMPLES[..]), edits in edits()) {
-        let _ = Weights::parse(&edited(sample, &edits).into(), None);
+        let file = edited(sample, &edits).into();
+        let _ = Weights::parse(&file, None);
+        let _ = weights::Object::parse(&file, "state_dict");
+        let _ = weights::Object::parse(&file, "optimizer");
     }
 
     #[test]
@@ -145,6 +148,7 @@ proptest! {
         let magic = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
         // With objects and marks to spare, most instructions get past the stack's checks.
         let file = [&magic[..], b"}q\x01]q\x02(}](}]", &code.concat(), b".]."].concat();
+        let _ = weights::Object::parse(&file.clone().into(), "scheduler");
         prop_assert!(Weights::parse(&file.into(), None).is_err(), "it has no storages");
     }
 }

@@ -58,7 +58,10 @@ def wind_forward(batches: Batches | None, count: int, loaders: Loaders) -> None:
     if asking or not (batches and count):
         return
     # The script may have had Python's own under another name. That one is stepped, with blanks.
-    for each in [each for each in gc.get_objects() if type(each) is _BUILTIN]:
+    holders = gc.get_referrers(batches)
+    if tuples := [each for each in holders if type(each) is tuple]:
+        holders += gc.get_referrers(*gc.get_referrers(*tuples))  # Through a `zip`.
+    for each in [each for each in holders if type(each) is _BUILTIN]:
         source, start = each.__reduce__()[1]
         parts = source.__reduce__()[1] if type(source) is zip else (source,)
         if all(type(part) is Batches for part in parts) and batches in parts and _may_move(start):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from abreast._intercept import Begin, intercept
 from abreast._report import script_frame
 from abreast._resume import generators
-from abreast._resume.checks.overruns import warn_if_cycled
+from abreast._resume.checks.passes import warn_if_cycled
 from abreast._resume.cursor import Cursor
 from abreast._resume.team import Team
 

@@ -67,7 +67,7 @@ class Loop:
         """The last boundary, for a worker that has lost another."""
         self.closed = self.has_run = False
         self._state, self._saver, self._team, self._loader = state, saver, team, loader
-        self._receipt, self._overruns = receipt, overruns
+        self._receipt, self._overruns, self._passes = receipt, overruns, overruns.passes
         self._reading = Reading(state.objects.weights)
         self._thread = threading.get_ident()
         self._set_up = self._counts_epochs = self._in_epoch = self._passes_span_epochs = False
@@ -145,6 +145,7 @@ class Loop:
                 self._finish_step(lap)
         if not self._laps and updates != self._updates_at_batch:
             self.step += 1
+        self._passes.judge(is_last=True)
         is_mid_pass = any(lap.in_step for lap in self._laps)
         if (
             self.step > self._saver.saved_step
@@ -159,12 +160,14 @@ class Loop:
         if place and not self._state.awaited:
             self._rejoined(place)
 
-    def _rejoined(self, place: Place) -> None:
+    def _rejoined(self, place: Place, batches: Batches | None = None) -> None:
         counters.stand_down()
         mid_pass = place["mid_pass"]
-        limits, batches = (mid_pass.get("limits", {}), mid_pass["batches"]) if mid_pass else ({}, 0)
-        is_wound = mid_pass and mid_pass.get("wound")
-        self._overruns.rejoin(limits, 0 if is_wound else batches, place.get("epoch_lengths", []))
+        skipped = mid_pass["batches"] if mid_pass and not mid_pass.get("wound") else 0
+        self._passes.rejoin(
+            place.get("pass_lengths", []), 0 if self._receipt.meant else skipped, batches
+        )
+        self._overruns.rejoin(mid_pass.get("limits", {}) if mid_pass else {}, skipped)
         self._receipt.rejoin(self.step)
 
     def _check_open(self) -> None:
@@ -184,12 +187,8 @@ class Loop:
         trained = [lap for lap in self._laps if lap.steps]
         if not trained:
             self.step += 1
-        self._overruns.end_epoch(
-            sum(lap.batches for lap in trained),
-            was_cut=any(not lap.ended for lap in trained),
-            is_last=last,
-            is_changed=bool(self._receipt.meant),
-        )
+        self._overruns.end_epoch()
+        self._passes.judge(is_last=last)
         self.epoch += 1
         self._updates_at_batch = self._state.objects.weights.updates
         self._state.loaders.set_epoch(self.epoch)
@@ -290,8 +289,9 @@ class Loop:
         self._state.rejoin()
         self._reading.begin_pass(mid_pass and mid_pass.get("reading"))
         if place:
-            counters.wind_forward(lap.iterator and lap.iterator(), lap.batches, self._state.loaders)
-            self._rejoined(place)
+            batches = lap.iterator and lap.iterator()
+            counters.wind_forward(batches, lap.batches, self._state.loaders)
+            self._rejoined(place, batches)
         self._overruns.begin_pass()
         lap.limits = self._overruns.limits()
 
@@ -353,6 +353,8 @@ class Loop:
         held, self._held_if_more = self._held_if_more, None
         if ended:
             lap.ended, self.held, self._last_length = True, None, lap.batches
+            if lap.steps:
+                self._passes.end(lap.batches, was_cut=False)
             self._saver.stop_if_asked(self.step, at_once=True)
             # Without epochs no boundary may follow, and then the exit commits the save.
             self._saver.put_off(unless_last=not self._counts_epochs)
@@ -361,6 +363,7 @@ class Loop:
         self._saver.commit()
         self._receipt.see("batch", self.step, self.epoch, batch)
         self._overruns.see_batch()
+        self._passes.see_batch(lap.batches + 1)
         self._state.objects.schedulers.warn_if_stepped()
         self._updates_at_batch = self._state.objects.weights.updates
         if not lap.winder:
@@ -396,12 +399,13 @@ class Loop:
             if lap.batches > 1 and lap.in_step:
                 self._last_length = lap.batches
                 self._finish_step(lap)
+                self._passes.end(lap.batches, was_cut=True)
 
     def _where(self, mid_pass: MidPass | None) -> tuple[int, int | None, Place]:
         place = Place(
             mid_pass=mid_pass,
             passes_span_epochs=self._passes_span_epochs,
-            epoch_lengths=self._overruns.epoch_lengths,
+            pass_lengths=self._passes.lengths,
         )
         return self.step, self.epoch if self._counts_epochs else None, place
 

@@ -42,7 +42,7 @@ class Place(TypedDict):
 
     mid_pass: MidPass | None
     passes_span_epochs: bool
-    epoch_lengths: list[int | None]
+    pass_lengths: list[int | None]
 
 
 class RunState:

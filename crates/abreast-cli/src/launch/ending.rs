@@ -6,6 +6,10 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use super::event::Status;
 use crate::Exit;
 
+/// Set while the seed is not the user's choice. A script whose checkpoint has another seed exits
+/// with this text and that seed, as its set-up has already drawn from the wrong one.
+pub const SEED_REQUEST: (&str, &str) = ("ABREAST_SEED_REQUEST", "start again with --seed ");
+
 /// What the supervisor knows of one worker.
 #[derive(Clone, Debug, Default)]
 pub struct Worker {
@@ -56,6 +60,8 @@ pub enum Ending {
         exit: Exit,
         text: String,
     },
+    /// The script is to be started again with the seed of its checkpoint.
+    WantsSeed(u32),
     /// A second Ctrl-C killed the workers.
     Abandoned,
     Failed(Fault),
@@ -140,7 +146,14 @@ impl Ending {
             Cause::Reported(report)
                 if obeyed(&cause) || (report.kind == Kind::Exit && is_common) =>
             {
-                return Self::Finished { exit: cause.exit(), text: report.text.clone() };
+                let seed = report.text.strip_prefix(SEED_REQUEST.1);
+                return match (seed.and_then(|seed| seed.trim().parse().ok()), asked) {
+                    (Some(seed), None) => Self::WantsSeed(seed),
+                    (Some(_), Some(signal)) => {
+                        Self::Finished { exit: Exit::signalled(signal), text: String::new() }
+                    }
+                    (None, _) => Self::Finished { exit: cause.exit(), text: report.text.clone() },
+                };
             }
             Cause::Died(_) if obeyed(&cause) => {
                 return Self::Finished { exit: cause.exit(), text: String::new() };

@@ -44,7 +44,7 @@ use signal_hook::consts::{SIGINT, SIGKILL};
 use self::attempt::Attempt;
 use self::chronicle::Chronicle;
 use self::crew::Crew;
-use self::ending::{Cause, Ending, Fault};
+use self::ending::{Cause, Ending, Fault, SEED_REQUEST};
 use self::event::Status;
 use self::folder::Folder;
 pub(crate) use self::folder::is_running;
@@ -151,26 +151,22 @@ impl Launch {
                 .map_err(|why| why.within(format!("cannot start `{}`", self.program)))?;
             let mut fault = match ending {
                 Ending::Failed(fault) => fault,
-                Ending::Finished { exit, text } => {
-                    if let Some(first) = requested_seed(&text).filter(|_| is_seed_open) {
-                        if let Some(&signal) =
-                            signals.pending().iter().find(|&&s| signals::ending().any(|e| e == s))
-                        {
-                            return Ok(Exit::signalled(signal));
-                        } else if !input::can_replay() {
-                            return Err(Failure::new(format!("this run began with seed {first}"))
-                                .cause("a new start with it could not read the piped input again")
-                                .hint(format!("pass `--seed {first}`")));
-                        }
-                        drop(signals);
-                        say::note(format_args!(
-                            "the checkpoint is of a run with seed {first}; starting again with that"
-                        ));
-                        (seed, is_seed_open) = (first, false);
-                        chronicle.begin(&self.program, seed);
-                        seating = seats::choose(self, context, !faults.is_empty())?;
-                        continue;
+                Ending::WantsSeed(first) => {
+                    if !input::can_replay() {
+                        return Err(Failure::new(format!("this run began with seed {first}"))
+                            .cause("a new start with it could not read the piped input again")
+                            .hint(format!("pass `--seed {first}`")));
+                    } else if let Some(signal) = signals.pending().into_iter().find(is_ending) {
+                        return Ok(Exit::signalled(signal));
                     }
+                    drop(signals);
+                    say::note(format_args!("the checkpoint has seed {first}; starting again"));
+                    (seed, is_seed_open) = (first, false);
+                    chronicle.begin(&self.program, seed);
+                    seating = seats::choose(self, context, !faults.is_empty())?;
+                    continue;
+                }
+                Ending::Finished { exit, text } => {
                     if exit != Exit::SUCCESS && self.output == Output::Logged {
                         verdict::print(&logs.tail(0));
                     }
@@ -182,7 +178,7 @@ impl Launch {
                     return Ok(Exit::signalled(SIGINT));
                 }
             };
-            fault.unwanted |= signals.pending().iter().any(|&s| signals::ending().any(|e| e == s));
+            fault.unwanted |= signals.pending().iter().any(is_ending);
             // While the next attempt waits for devices, a signal has its usual effect.
             drop(signals);
 
@@ -211,12 +207,8 @@ impl Launch {
     }
 }
 
-/// Set while the seed is not the user's choice. A script whose checkpoint has another seed exits
-/// with this text and that seed, as its set-up has already drawn from the wrong one.
-const SEED_REQUEST: (&str, &str) = ("ABREAST_SEED_REQUEST", "start again with --seed ");
-
-fn requested_seed(last_words: &str) -> Option<u32> {
-    last_words.strip_prefix(SEED_REQUEST.1)?.trim().parse().ok()
+fn is_ending(signal: &i32) -> bool {
+    signals::ending().any(|each| each == *signal)
 }
 
 /// A worker was killed, or reports that one of its loader processes was.

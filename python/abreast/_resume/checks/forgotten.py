@@ -70,14 +70,16 @@ class Schedulers:
     def _unsaved(self) -> list[Any]:
         if self._found is None:
             saved = saved_with(self._saved)
-            has_optimizer = any(isinstance(each, Optimizer) for each in saved.values())
-            everything = gc.get_objects() if has_optimizer else []
-            kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, LRScheduler)}
+            optimizers = [each for each in saved.values() if isinstance(each, Optimizer)]
+            holders = gc.get_referrers(*optimizers) if optimizers else []
+            # An object holds its attributes itself, or in a dict.
+            if dicts := [each for each in holders if type(each) is dict and "last_epoch" in each]:
+                holders += gc.get_referrers(*dicts)
+            schedulers = (each for each in holders if issubclass(type(each), LRScheduler))
             self._found = [
                 weakref.ref(each)
-                for each in (everything if kinds else ())
-                if type(each) in kinds and id(each) not in saved
-                if id(getattr(each, "optimizer", None)) in saved and hasattr(each, "last_epoch")
+                for each in schedulers
+                if id(each) not in saved and hasattr(each, "last_epoch")
             ]
         return [each for reference in self._found if (each := reference()) is not None]
 

@@ -1,21 +1,20 @@
 """Finds counts that start again and so make a loop run too long, which may show only at its end.
 
 A receipt seldom reaches that far. So the limits in the script's own `for` statements are saved, and
-the interrupted epoch is compared with its neighbours. Both warn once the loop is sure to overrun.
+a resumed run warns once a loop is sure to overrun.
 """
 
 import ast
-import gc
 import inspect
-import itertools
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 from abreast._errors import CheckpointError
-from abreast._report import describe, script_frame, script_frames, script_line
+from abreast._report import describe, script_frame, script_frames
 from abreast._resume import generators
 from abreast._resume.checks import WRAP_IT, warn
+from abreast._resume.checks.passes import Passes
 from abreast._resume.source import called, has, statements_around
 
 Limits = dict[str, tuple[list[int], int | None]]
@@ -50,10 +49,8 @@ class Overruns:
         self._behind: dict[str, tuple[int, int]] = {}
         """For each loop that has started again: by how much, and its count at the last batch."""
         self._reader: FrameType | None = None
-        self.epoch_lengths: list[int | None] = []
-        """The batches of the last epochs, where the script ended their passes."""
-        self._interrupted: tuple[int, int | None, str] | None = None
         self._resumed_at = 0
+        self.passes = Passes()
 
     def _loops(self) -> Iterator[_Loop]:
         for frame in script_frames():
@@ -110,10 +107,8 @@ class Overruns:
                         f"train for too long\nhint: {_USE_EPOCHS}"
                     )
 
-    def rejoin(self, saved: Limits, batches: int, epoch_lengths: list[int | None]) -> None:
-        self.epoch_lengths, self._resumed_at = epoch_lengths, batches
-        self._interrupted = (batches, None, script_line()) if batches else None
-        self._reader = None
+    def rejoin(self, saved: Limits, batches: int) -> None:
+        self._resumed_at, self._reader = batches, None
         for loop, span, at in self._limits():
             old_span, was = saved.get(loop.key, (None, None))
             if old_span != [span.start, span.stop, span.step]:
@@ -149,7 +144,8 @@ class Overruns:
                 self._behind[loop.key] = behind, last + 1 if at is None else at
 
     def _tell(self, loop: _Loop, behind: int) -> None:
-        self._behind, self._interrupted = {}, None
+        self._behind = {}
+        self.passes.excuse()
         has_passes = has(ast.Module(loop.statement.body, []), ast.For) or not self._resumed_at
         warn(
             f"{loop} runs for longer than it would have without the stop\n"
@@ -157,54 +153,8 @@ class Overruns:
             f"hint: {_USE_EPOCHS if loop.is_range and has_passes else WRAP_IT}"
         )
 
-    def end_epoch(self, length: int, *, was_cut: bool, is_last: bool, is_changed: bool) -> None:
+    def end_epoch(self) -> None:
         self._behind = {}
-        earlier = self.epoch_lengths
-        self.epoch_lengths = [*earlier[-1:], length if was_cut else None]
-        if not self._interrupted or is_changed:
-            return
-        skipped, found, line = self._interrupted
-        self._neighbours = (
-            [*earlier] if found is None else [*self._neighbours, self.epoch_lengths[-1]]
-        )
-        is_next = found is not None and len(self._neighbours) == 1
-        found = length if found is None else found
-        self._interrupted = skipped, found, line
-        if len(self._neighbours) < 2 and not is_last:
-            return
-        self._interrupted = None
-        usual = self._neighbours[0] if len(set(self._neighbours)) == 1 else None
-        # A last epoch is often cut short by a limit on steps.
-        if (
-            usual
-            and skipped <= usual < found <= usual + skipped
-            and (not is_next or found == usual + skipped)
-        ):
-            warn(
-                f"the resumed epoch had {found} batches, where others have {usual}\n  at {line}\n"
-                f"  cause: likely, a count that ends the pass starts again\nhint: {WRAP_IT}"
-            )
-
-
-def warn_if_cycled(batches: object, name: str) -> None:
-    """A pass that began in its middle has ended. `cycle` would now repeat that part alone."""
-    cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
-    if any(_reads(cycle, batches, 6) for cycle in cycles):
-        warn(
-            f"`itertools.cycle` lacks the batches of `{name}` from before the stop, and repeats only "
-            f"the others\n  at {script_line()}\nhint: {WRAP_IT}, with the `cycle` made inside it"
-        )
-
-
-def _reads(reader: Any, iterator: object, depth: int) -> bool:
-    if reader is iterator or getattr(reader, "gi_running", False) is True:
-        return True
-    inner = gc.get_referents(reader) if depth else ()
-    return any(_reads(each, iterator, depth - 1) for each in inner if _leads_on(each))
-
-
-def _leads_on(value: object) -> bool:
-    return type(value) is tuple or hasattr(type(value), "__next__")
 
 
 def _is_generator(frame: FrameType | None) -> bool:

@@ -4,9 +4,10 @@ It knows nothing of the script's loop, only what came of it: batches, rates, dra
 lead alone keeps it, and none of it depends on the number of workers, but for rounding.
 """
 
+import inspect
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class Receipt:
         self._staged: tuple[_Stretch, Entry] | None = None
         self._comparing: _Stretch | None = None
         self._expected: dict[tuple[str, int], Entry] = {}
-        self._old_settings = settings
+        self._old_settings, self._has_doubted = settings, False
         self._drifts: dict[str, Drift] = defaultdict(Drift)
         self._accelerator: set[int | None] = set()
 
@@ -107,6 +108,27 @@ class Receipt:
             ):
                 self._tell(*found, old, new)
                 self._comparing, self._expected = None, {}
+            elif step > stretch.step and not self._has_doubted:
+                self._doubt(old, new)
+
+    def _doubt(self, old: Entry, new: Entry) -> None:
+        """A reader's count may be for a log, or may matter only after the receipt's last step."""
+        for name, now, was in self._restarted(old, new):
+            if name in new["readers"]:
+                self._has_doubted = True
+                note(
+                    f"{name} is {now}, and was {was} before the stop; it is unchecked whether that "
+                    f"matters later. If training depends on it, {WRAP_IT}",
+                    key=object(),
+                )
+                return
+
+    def _restarted(self, old: Entry, new: Entry) -> Iterator[tuple[str, int, int]]:
+        """The variables that counted along with the steps, and have other values now."""
+        for name, now in new["counts"].items():
+            course = {entry["counts"].get(name) for entry in self._expected.values()} - {None}
+            if len(course) > 1 and (was := old["counts"].get(name, now)) != now:
+                yield name, now, was
 
     def _entry(self, kind: str, step: int, epoch: int | None, batch: Any, of: _Stretch) -> Entry:
         weights = self._state.objects.weights
@@ -119,7 +141,7 @@ class Receipt:
             "generators": {
                 name: zlib.crc32(s) for name, s in self._state.generators.states().items()
             },
-            "counts": _counts(),
+            **_counts(),
         }
         if kind == "batch":
             entry["batch"] = samples.digest(batch)
@@ -167,10 +189,8 @@ class Receipt:
             note(f"the run goes on with a change of {self.meant}: {what}", key=object())
             return
         causes = [f"likely, {_CAUSES[field]}"]
-        for name, now in new["counts"].items():
-            course = {entry["counts"].get(name) for entry in self._expected.values()} - {None}
-            if len(course) > 1 and (was := old["counts"].get(name, now)) != now:
-                causes.append(f"{name} is {now}, and was {was}: ordinary variables start afresh")
+        for name, now, was in self._restarted(old, new):
+            causes.append(f"{name} is {now}, and was {was}: ordinary variables start afresh")
         if self._old_settings["arguments"] != self._settings["arguments"]:
             causes.append("the command line has changed too; if that explains it, all is well")
         warn(
@@ -185,13 +205,19 @@ def checks_a_step(entries: list[Entry]) -> bool:
     return any(entry["step"] > entries[0]["step"] for entry in entries)
 
 
-def _counts() -> dict[str, int]:
-    """The whole numbers in the script's variables, which may explain a difference."""
+def _counts() -> Entry:
+    """The script's whole numbers, and which of them are between its loop and the loader."""
     found: dict[str, int] = {}
-    for frame in script_frames()[:4]:
-        function = frame.f_code.co_name
+    readers: list[str] = []
+    for frame in script_frames()[:6]:
+        function, variables = frame.f_code.co_name, generators.own_variables(frame)
         where = "" if function == "<module>" else f" in `{function}`"
-        for name, value in generators.own_variables(frame).items():
+        is_reader = function == "__next__" or frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_reader:
+            attributes = generators.attributes_of(variables.get("self"))
+            variables.update((f"self.{name}", value) for name, value in attributes.items())
+        for name, value in variables.items():
             if type(value) is int and abs(value) < 2**63 and len(found) < _MOST_COUNTS:
                 found[f"`{name}`{where}"] = value
-    return found
+                readers += [f"`{name}`{where}"] if is_reader else []
+    return {"counts": found, "readers": readers}
