@@ -30,7 +30,7 @@ class Place:
     seed: int | None = None
     """The seed that `abreast run` has given the script."""
     seed_request: str | None = None
-    """The launcher starts a script again, with the seed that follows, if it exits with this text."""
+    """A script that exits with this text and a seed is started again with that seed."""
 
 
 @cache

@@ -285,3 +285,53 @@ def test_import_says_what_a_file_is_instead(tmp_path):
     ]:
         file.write_bytes(content)
         assert cause in refused("import", file, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_shards_are_read_by_their_index_or_their_folder(name, tmp_path):
+    weights = {key: value.clone() for key, value in network().state_dict().items()}
+    del weights["2.weight"]  # Hugging Face stores tied weights once.
+    (folder := tmp_path / "output/checkpoint-10").mkdir(parents=True)
+    (tmp_path / "output/checkpoint-9").mkdir()
+    files = {key: name.replace(".", f"-0000{int(key[0]) + 1}-of-00002.") for key in weights}
+    for file in set(files.values()):
+        shard = {key: weights[key] for key in weights if files[key] == file}
+        (torch.save if "bin" in name else safetensors.torch.save_file)(shard, folder / file)
+    text = json.dumps({"metadata": {}, "weight_map": files}, indent=2)
+    (index := folder / f"{name}.index.json").write_text(text, "utf-8-sig", newline="\r\n")
+    torch.save({"param_groups": [{"lr": 0.1}], "state": {}}, folder / "optimizer.pt")
+    torch.save({"optimizer": {"param_groups": [{"lr": 0.2}], "state": {}}}, tmp_path / "other.pt")
+
+    for path in (index, folder, folder.parent):
+        assert_equal(imported(path), weights)
+    checkpoint("import", folder, tmp_path / "run")
+    checkpoint("diff", tmp_path / "run", folder)
+    abreast.resume(tmp_path / "run", model=network())
+    words = "diff", folder, tmp_path / "other.pt", "--object", "optimizer"
+    assert "0.1 against 0.2" in checkpoint(*words, check=False).stdout
+    assert "one shard" in checkpoint("import", folder / file, tmp_path / "part.pt").stderr
+    (folder / file).unlink()
+    assert f"`{file}` is missing" in refused("import", index, tmp_path / "out")
+
+
+def test_diff_picks_an_object_from_a_pt_file_as_people_and_lightning_save_it(trained, tmp_path):
+    folder, model, optimizer = trained
+    weights, adam = model.state_dict(), optimizer.state_dict()
+    ema = {key: value + 1 for key, value in weights.items()}
+    torch.save({"model": weights, "ema": weights, "optimizer": adam}, a := tmp_path / "a.pt")
+    adam["param_groups"][0]["lr"] = 0.5
+    torch.save({"model": weights, "ema": ema, "optimizer_state_dict": adam}, b := tmp_path / "b.pt")
+    prefixed = {f"net.{key}": value for key, value in weights.items()}
+    lightning = {"epoch": 2, "state_dict": prefixed, "optimizer_states": [optimizer.state_dict()]}
+    lightning["callbacks"] = {"ModelCheckpoint{}": {"best_model_score": torch.tensor(0.5)}}
+    torch.save(lightning, c := tmp_path / "epoch=2-step=3.ckpt")
+
+    assert "comparing only `model`" in checkpoint("diff", a, b).stderr
+    assert "ema.0.bias " in checkpoint("diff", a, b, "--object", "ema", check=False).stdout
+    lines = checkpoint("diff", a, b, "--object", "optimizer", check=False).stdout.splitlines()
+    assert lines == ["optimizer.param_groups.0.lr  0.001 against 0.5", "1 difference"]
+    for file in (a, c):
+        checkpoint("diff", folder, file, "--object", "optimizer")
+    assert "no object `teacher`" in refused("diff", a, b, "--object", "teacher")
+    assert_equal(imported(c), prefixed)
+    assert_equal(imported(c, "--key", "state_dict.net"), weights)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import abreast
@@ -331,6 +332,51 @@ def in_two_phases(script):
             script.optimizer.param_groups[0]["lr"] *= 0.1
 
 
+def reading_ahead(batches):
+    batches = iter(batches)
+    ready = next(batches, None)
+    while ready is not None:
+        batch, ready = ready, next(batches, None)
+        yield batch + torch.rand(())
+
+
+def in_a_thread(batches):
+    with ThreadPoolExecutor(1) as pool:
+        batches = pool.submit(iter, batches).result()
+        while (batch := pool.submit(next, batches, None).result()) is not None:
+            yield batch
+
+
+def wrapping(make_items, make_loader=shuffled, epochs=3):
+    def train(script):
+        loader, few = make_loader(), DataLoader(Augmented(), 5, shuffle=True)
+        run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
+        for _ in script.epochs(run, epochs):
+            items = make_items(loader, few)
+            for number, batch in enumerate(run.batches(items) if run else items):
+                script.step(batch[0] + batch[1].mean() if type(batch) is tuple else batch * number)
+
+    return train
+
+
+def wrapping_one_endless_pass(script):
+    loader = shuffled()
+    run = script.folder and abreast.resume(script.folder, **script.options())
+    items = enumerate(itertools.islice(endless(loader), 15))
+    for number, batch in run.batches(items) if run else items:
+        script.step(batch * number)
+
+
+WRAPPED = {
+    "ahead, with processes": wrapping(lambda a, _: reading_ahead(a), LOADERS["persistent"]),
+    "cycle, over a stream": wrapping(lambda a, b: zip(a, itertools.cycle(b)), LOADERS["stream"]),
+    "chain": wrapping(itertools.chain, epochs=2),
+    "thread": wrapping(lambda a, _: in_a_thread(a)),
+    "list": wrapping(lambda *_: list(SAMPLES[torch.randperm(14)].split(3))),
+    "endless": wrapping_one_endless_pass,
+}
+
+
 def assert_resumes_exactly(train, folder, crashes):
     unbroken = Script()
     train(unbroken)
@@ -377,6 +423,47 @@ def test_every_kind_of_loader_goes_on_with_the_same_samples_and_draws(name, tmp_
 )
 def test_every_shape_of_loop_goes_on_as_if_unbroken(train, tmp_path):
     assert_resumes_exactly(train, tmp_path, crashes=[1, 3, 6, 7, 10, 13])
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_run_batches_winds_any_iterable(name, tmp_path, capfd):
+    assert_resumes_exactly(WRAPPED[name], tmp_path, crashes=[2, 7, 13])
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_run_batches_loads_no_skipped_sample_that_nothing_looks_at(tmp_path):
+    def make_items(loader, few):
+        return zip(itertools.islice(loader, 5), itertools.cycle(few))
+
+    with pytest.raises(Crash):
+        wrapping(make_items)(Script(tmp_path, crash_in_step=13))
+    loader = shuffled()
+    wrapping(make_items, lambda: loader)(Script(tmp_path))
+    assert loader.dataset.loaded == 14 - 3 * 3
+
+
+@pytest.mark.parametrize("is_mid_pass", [False, True])
+def test_break_saves_and_a_new_start_comes_to_the_same_decision(is_mid_pass, tmp_path):
+    def train(script, limit):
+        loader, losses = shuffled(), script.log["losses"]
+        options = {**script.options(), "every": 1000, "keep": 1}
+        run = script.folder and abreast.resume(script.folder, loader=loader, **options)
+        restored = copy.deepcopy(losses)
+        epochs = tqdm(script.epochs(run, 9), disable=True)
+        for _ in epochs:
+            for batch in loader:
+                script.step(batch)
+                if is_mid_pass and len(losses) >= limit:
+                    break
+            if len(losses) >= limit:
+                break
+        return restored, script.result()
+
+    _, first = train(Script(tmp_path), 8)
+    restored, again = train(script := Script(tmp_path), 8)
+    assert first == again == train(Script(), 8)[1]
+    assert restored == first[1]["losses"] and script.steps_taken <= (4 if is_mid_pass else 1)
+    assert train(Script(tmp_path), 18)[1] == train(Script(), 18)[1]
 
 
 def test_a_finished_script_does_nothing_and_ends_the_same(tmp_path):

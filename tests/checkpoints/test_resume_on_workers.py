@@ -53,6 +53,9 @@ def test_stopped_on_three_then_two_workers_a_run_ends_on_one_as_if_unbroken(
     assert train(2, folder, "SIGUSR1", 0, 9).returncode == 75
     assert steps_in(folder) == [4, 9]
 
+    receipt = json.loads((folder / "step-00000009/receipt.json").read_text())
+    assert {dict(each["entry"]["dict"])["step"] for each in receipt} == {9, 10, 11}
+
     resumed = train(None, folder)
 
     assert len(unbroken["losses"]) == 18
@@ -138,3 +141,18 @@ def test_a_file_that_only_the_lead_saves_leaves_the_workers_in_step(tmp_path):
     )
     on_workers(2, script, cwd=tmp_path)
     assert steps_in(tmp_path / "kept") == [1, 2]
+
+
+def test_a_run_started_again_by_hand_has_its_first_seed(tmp_path):
+    source = """
+        import random, sys, numpy, torch, abreast
+
+        train, _ = torch.utils.data.random_split(range(40), [30, 10])
+        drawn = train.indices, random.random(), numpy.random.default_rng().random(), hash("a")
+        run = abreast.resume("kept", state={})
+        list(run.epochs(1))
+        print(bool(run.resumed_from), drawn)
+    """
+    first, again = (on_workers(n, write(tmp_path, source), cwd=tmp_path) for n in (1, 2))
+    assert again.stdout == first.stdout.replace("False", "True")
+    assert re.findall(r"seed (\d+)", again.stderr)[-1] == re.search(r"seed (\d+)", first.stderr)[1]

@@ -19,6 +19,7 @@ import pytest
 import safetensors.torch
 import torch
 from abreast import CheckpointError, _report, _resume
+from abreast._resume import history
 from launch import plain, write
 from torch import nn
 from torch.optim import lr_scheduler as schedules
@@ -59,6 +60,30 @@ def test_plain_values_come_back_with_their_types(tmp_path):
     save(tmp_path, values=values)
     abreast.resume(tmp_path, values=(restored := {}))
     assert repr(restored) == repr(values)
+
+
+def test_long_histories_come_back(tmp_path):
+    numbers = torch.arange(300.0)
+    values = [numbers.tolist(), list(numbers), list(numbers.numpy()), [{"a": (1, None)}] * 300]
+    values += [dict(enumerate("ab" * 150)), [*range(300), 2**70], [*numbers, torch.ones(2)]]
+    save(tmp_path, values=values)
+    abreast.resume(tmp_path, values=(restored := []))
+    assert repr(restored) == repr(values)
+
+
+def test_only_the_new_entries_of_a_history_are_copied_and_never_wrongly(tmp_path, monkeypatch):
+    log = {"rows": [{"loss": 0.5} for _ in range(5000)], "by step": dict.fromkeys(range(5000))}
+    objects = abreast.resume(tmp_path, log=log)._state.objects
+    copied, snapshot = [], history.snapshot
+    monkeypatch.setattr(history, "snapshot", lambda value: copied.append(1) or snapshot(value))
+    for step in range(5000, 5010):
+        copied.clear()
+        held, expected = objects.hold(), repr(log)
+        log["rows"][-1]["score"] = log["by step"][step] = step
+        log["rows"].append({"loss": step})
+    assert len(copied) < 50 and repr(held()[0]["log"]) == expected
+    log["rows"][7]["loss"] = 0.25
+    assert held() is None
 
 
 def test_tensors_of_every_type_and_layout_come_back(tmp_path):

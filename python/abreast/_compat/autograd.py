@@ -225,3 +225,8 @@ def on_tensor_methods(**methods: Callable[..., Any]) -> None:
 
     for name, method in methods.items():
         patch(name, method)
+
+
+def nodes_made() -> int:
+    """How many operations autograd has recorded on this thread."""
+    return torch.autograd._get_sequence_nr()

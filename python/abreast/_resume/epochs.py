@@ -16,17 +16,14 @@ class Epochs:
 
     def __iter__(self) -> Iterator[int]:
         # Only the loop holds this generator, so it is closed even if a progress bar holds `self`.
-        frame = source.loop_frame(sys._getframe(1))
-        self._loop.expect_loop(may_leave=source.may_leave_loop(frame))
-        owner = id(frame), frame.f_code
-        del frame
+        owner = source.identity(source.loop_frame(sys._getframe(1)))
+        self._loop.expect_loop(may_leave=source.may_leave_loop(source.loop_frame(sys._getframe(1))))
         while (epoch := next(self._epochs, None)) is not None:
             try:
                 yield epoch
             except GeneratorExit:
-                caller = sys._getframe().f_back
-                frame = caller and source.loop_frame(caller)
-                if frame and (id(frame), frame.f_code) == owner and source.is_leaving_loop(frame):
+                frame = source.loop_frame(sys._getframe())
+                if source.identity(frame) == owner and source.is_leaving_loop(frame):
                     self._loop.leave()
                 self._loop.pause()
                 raise

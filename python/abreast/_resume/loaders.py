@@ -7,6 +7,7 @@ tells the others where it stands, so that they can still save if the lead is los
 """
 
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,6 +74,8 @@ class Loaders:
         self._fronted: list[str] = []
         self._told: dict[str, dict[str, Any]] = {}
         self._reader: Reader | None = None
+        self._thread = threading.get_ident()
+        self.read_by_threads: set[str] = set()
 
     def add(self, name: str, loader: Any, drive: Drive | None = None) -> None:
         """Follows `loader`. `drive` stands between `iter(loader)` and the script."""
@@ -109,6 +112,8 @@ class Loaders:
                 warn_if_cycled(batches, batches.name.removeprefix("script."))
             raise StopIteration
 
+        if threading.get_ident() != self._thread:
+            self.read_by_threads.add(batches.name)
         try:
             return self._reader(batches, take) if self._reader else take()
         except StopIteration:
@@ -120,7 +125,7 @@ class Loaders:
 
     @contextmanager
     def read_through(self, reader: Reader) -> Iterator[None]:
-        """Meanwhile `reader` is given each request for a batch, and the call that would serve it."""
+        """Meanwhile `reader` gets each request for a batch, and the call that would serve it."""
         self._reader = reader
         try:
             yield

@@ -233,7 +233,8 @@ class Loop:
 
     def drive(self, begin: Callable[[], Batches]) -> Iterator[Any]:
         """Stands in for `iter(loader)`."""
-        if self._is_outside():
+        is_wound = any(lap.winder and lap.winder() and not lap.ended for lap in self._laps)
+        if self._is_outside() or (is_wound and threading.get_ident() != self._thread):
             return begin()
         assert self._loader is not None
         lap, is_skipped = self._new_lap()
@@ -289,7 +290,7 @@ class Loop:
         self._state.rejoin()
         self._reading.begin_pass(mid_pass and mid_pass.get("reading"))
         if place:
-            batches = lap.iterator and lap.iterator()
+            batches = lap.iterator() if lap.iterator else None
             counters.wind_forward(batches, lap.batches, self._state.loaders)
             self._rejoined(place, batches)
         self._overruns.begin_pass()

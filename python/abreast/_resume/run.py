@@ -11,7 +11,7 @@ from abreast._errors import AbreastError
 from abreast._native.store import PROGRESS, Schedule
 from abreast._place import place
 from abreast._report import note
-from abreast._resume import counters
+from abreast._resume import counters, source
 from abreast._resume.checks import intent, origin
 from abreast._resume.checks.overruns import Overruns
 from abreast._resume.checks.receipt import Receipt, checks_a_step
@@ -43,6 +43,7 @@ class Run:
         frame: FrameType | None,
     ) -> None:
         team = Team()
+        source.read_anew()
         driver = "loader" if "loader" in loaders else next(iter(loaders), None)
         fronts = {name: getattr(each, "_abreast_original", each) for name, each in loaders.items()}
         settings, began = intent.settings(frame, fronts), origin.take(frame, fronts)
@@ -130,7 +131,8 @@ class Run:
     def _close(self, *, has_failed: bool = False) -> None:
         if self._state.objects.weights.updates and not self._loop.has_run:
             note(
-                "no checkpoint was saved, as training used neither `run.epochs`, `run.batches` nor the `loader`"
+                "no checkpoint was saved, as training used neither `run.epochs`, `run.batches` nor "
+                "the `loader`"
             )
         self._loop.closed, self._loop.held = True, None
         counters.stand_down()

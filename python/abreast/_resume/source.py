@@ -15,19 +15,25 @@ def statements_around(frame: FrameType) -> tuple[ast.AST, ...]:
     return _around(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
+def read_anew() -> None:
+    """A process may run a script again after it has been edited."""
+    linecache.checkcache()
+    _around.cache_clear()
+
+
 @lru_cache(1024)
 def _around(file: str, line: int) -> tuple[ast.AST, ...]:
     found: list[ast.AST] = []
-    node: ast.AST | None = _tree(file)
+    node: ast.AST | None = _tree("".join(linecache.getlines(file)))
     while node := next((each for each in _statements_in(node) if _holds(each, line)), None):
         found = [] if isinstance(node, _SCOPES) else [*found, node]
     return tuple(found)
 
 
 @lru_cache(32)
-def _tree(file: str) -> ast.AST | None:
+def _tree(text: str) -> ast.AST | None:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        return ast.parse(text)
     except (SyntaxError, ValueError):
         return None
 
@@ -59,6 +65,11 @@ def loop_frame(frame: FrameType) -> FrameType:
     while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def identity(frame: FrameType) -> object:
+    """Without keeping the frame's variables alive."""
+    return id(frame), frame.f_code
 
 
 def may_leave_loop(frame: FrameType) -> bool:

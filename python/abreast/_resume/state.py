@@ -38,7 +38,7 @@ class MidPass(TypedDict):
 
 
 class Place(TypedDict):
-    """Where a script is. The fields are part of the format; older checkpoints lack the last ones."""
+    """Where a script is. The fields are part of the format; old checkpoints lack some."""
 
     mid_pass: MidPass | None
     passes_span_epochs: bool

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.autograd import nodes_made
 from abreast._resume.history import snapshot
 from abreast._resume.parts import ModulePart, OptimizerPart, Part, laid_out_like
 
@@ -69,10 +70,9 @@ class Weights:
         return [group for each in self._optimizers.values() for group in each.param_groups]
 
     def activity(self) -> object:
-        """Changes with any backward or update, as far as a few weights show. None if none would."""
-        few = [w for group in self.groups() for w in (*group["params"][:2], *group["params"][-2:])]
-        seen = [(w._version, id(w.grad), w.grad is not None and w.grad._version) for w in few[:16]]
-        return (self.updates, seen) if seen else None
+        """Changes with any update, and any operation that autograd records. None if no optimizer
+        is saved, as the script may then train in a way that shows in neither."""
+        return (self.updates, nodes_made()) if self._optimizers else None
 
     def untrained(self) -> bool:
         """Whether there is an optimizer, and training has plainly not begun."""

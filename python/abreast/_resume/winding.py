@@ -112,6 +112,7 @@ class Winder:
                 raise
 
     def state(self) -> Wound:
+        self._replayed |= self._loaders.read_by_threads  # They read between our requests too.
         return Wound(
             journal=list(self._journal.entries),
             replayed={

@@ -10,10 +10,11 @@ import os
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
 from itertools import islice
 from types import FrameType
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -41,20 +42,22 @@ def settings(frame: FrameType | None, loaders: Mapping[str, Any]) -> Settings:
     for name, loader in loaders.items():
         if isinstance(loader, DataLoader):
             values[f"{name}.batch_size"] = str(loader.batch_size)
-            values[f"{name}.num_workers"] = str(loader.num_workers)
-            if hasattr(data := loader.dataset, "__len__") and not isinstance(data, IterableDataset):
-                values[f"len({name}.dataset)"] = str(len(data))
-    modules = (
-        generators.attributes_of(module, of_modules=True) for module in [*sys.modules.values()]
-    )
-    files = {each.get("__file__") for each in modules} | {frame and frame.f_code.co_filename}
-    own = (file for file in files if type(file) is str and is_own(file) and file.endswith(".py"))
+            values[f"{name} processes"] = str(loader.num_workers)
+            if not isinstance(loader.dataset, IterableDataset):
+                with suppress(TypeError, NotImplementedError):
+                    values[f"len({name}.dataset)"] = str(len(cast(Sized, loader.dataset)))
+    files = {
+        name: generators.attributes_of(module, of_modules=True).get("__file__")
+        for name, module in [*sys.modules.items()]
+    }
+    files[""] = frame and frame.f_code.co_filename
     words = (word for argument in sys.argv[1:] for word in argument.split("=", 1))
     approximations = {("ABREAST_BATCH_NORM", "local"), ("ABREAST_DRAWS", "independent")}
     return Settings(
         sources={
-            "/".join(file.split("/")[-2:]) if file != sys.argv[0] else "": checksum_of(file)
-            for file in sorted(own)
+            name: checksum_of(file)
+            for name, file in files.items()
+            if type(file) is str and file.endswith(".py") and is_own(file)
         },
         values=values,
         arguments=[f"{_kind(word)} {_checksum(word)}" for word in words],
@@ -81,11 +84,14 @@ def _kind(word: str) -> str:
 def _typed_in(
     items: Mapping[Any, Any], prefix: str, depth: int, seen: set[int]
 ) -> Iterator[tuple[str, str]]:
-    """Floats that are short enough to have been typed, unlike a time or a score."""
+    """Floats that are short enough to have been typed, unlike a time or a score, and the unset
+    options that may become such floats."""
     for key, value in islice(items.items(), None if not prefix else _SEARCH_WIDTH):
         if type(key) is not str or key.startswith("__"):
             continue
-        if type(value) is float:
+        if value is None and depth > 1 and not key.startswith("_"):
+            yield prefix + key, "None"
+        elif type(value) is float:
             if math.isfinite(value) and float(f"{value:.4g}") == value:
                 yield prefix + key, repr(value)
         elif depth and id(value) not in seen:
@@ -106,7 +112,7 @@ def change(old: Settings, new: Settings) -> str | None:
             return f"`{name}` from {old['values'][name]} to {value}"
     for file, checksum in new["sources"].items():
         if old["sources"].get(file, checksum) != checksum:
-            return f"`{file}`" if file else "the script"
+            return "the script" if file in ("", "__main__") else f"the module `{file}`"
     before, after = Counter(old["arguments"]), Counter(new["arguments"])
     kinds = {argument.split()[0] for argument in (before - after) + (after - before)}
     return "the command line" if "fraction" in kinds or kinds == {"flag"} else None

@@ -143,6 +143,12 @@ class Receipt:
             },
             **_counts(),
         }
+        if kind == "boundary" and step == of.step:
+            trained = [weight.requires_grad for weight in weights.named().values()]
+            options = [{**group, "lr": None} for group in weights.settings()]
+            entry["options"] = zlib.crc32(
+                repr((trained, [sorted(o.items()) for o in options])).encode()
+            )
         if kind == "batch":
             entry["batch"] = samples.digest(batch)
         elif step - of.step <= _STEPS_IN_A_ROW:
@@ -151,6 +157,8 @@ class Receipt:
 
     def _difference(self, old: Entry, new: Entry, *, is_start: bool) -> tuple[str, str] | None:
         """Which field differs, and how. Those that explain the others come first."""
+        if old.get("options") != new.get("options"):
+            self.meant = self.meant or "the optimizer's options, or of what it trains"
         if old["epoch"] != new["epoch"]:
             return "epoch", f"it is in epoch {new['epoch']}, and was in epoch {old['epoch']}"
         if old["updates"] != new["updates"]:
