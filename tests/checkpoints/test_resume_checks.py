@@ -118,6 +118,18 @@ def test_a_plain_range_is_warned_of_only_if_it_runs_too_long(limit, said):
     assert ("runs for longer than it would have" in said(loop)) == (limit == 99)
 
 
+def test_the_count_of_a_while_loop_that_starts_again_is_named(said):
+    def loop(job):
+        job.resume()
+        epoch = 0
+        while epoch < 3:
+            for x in job.loader:
+                job.step(x)
+            epoch += 1
+
+    assert "warning: `while epoch < 3` tests `epoch`, which was 1" in said(loop)
+
+
 def test_epochs_that_would_start_from_zero_are_refused_at_the_first_save(tmp_path):
     job = Job(tmp_path)
     job.resume()

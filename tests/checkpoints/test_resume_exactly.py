@@ -371,6 +371,8 @@ WRAPPED = {
     "ahead, with processes": wrapping(lambda a, _: reading_ahead(a), LOADERS["persistent"]),
     "cycle, over a stream": wrapping(lambda a, b: zip(a, itertools.cycle(b)), LOADERS["stream"]),
     "chain": wrapping(itertools.chain, epochs=2),
+    "read at once": wrapping(lambda a, _: list(a)),
+    "read in part": wrapping(lambda a, _: itertools.chain([next(a := iter(a)), next(a)], a)),
     "thread": wrapping(lambda a, _: in_a_thread(a)),
     "list": wrapping(lambda *_: list(SAMPLES[torch.randperm(14)].split(3))),
     "endless": wrapping_one_endless_pass,

@@ -19,6 +19,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from abreast._intercept import Begin, iterates_as_dataloader
@@ -38,6 +40,7 @@ class Pass:
         self.epoch = cursor.epoch
         self.open = True
         self.has_skipped = False
+        self.first: weakref.ref[Tensor] | None = None
         frame = script_frame()
         self.in_generator = bool(frame and frame.f_code.co_flags & inspect.CO_GENERATOR)
 
@@ -56,6 +59,9 @@ class Pass:
         except Exception:
             self.position.batches += 1  # A script that goes on will not be given this one again.
             raise
+        if not self.position.batches:
+            tensors = (leaf for leaf in tree_leaves(batch) if type(leaf) is Tensor)
+            self.first = next(map(weakref.ref, tensors), None)
         self.position.batches += 1
         return batch
 
@@ -69,6 +75,8 @@ class Cursor:
         """Whether the script has been seen to carry a pass over from one epoch to the next."""
         self.used = False
         """Whether this worker has done any loading."""
+        self.was_kept = False
+        """Whether the script still held the first batch of the pass that has been taken up."""
         self.has_ended_a_part = False
         """Whether a pass has just ended that was taken up in its middle."""
         self.generators = self._find_generators()
@@ -219,6 +227,8 @@ class Cursor:
             stream = self._stream()
             if not self._process_count and position["batches"] and has_state(stream):
                 position["streams"] = {0: copy.deepcopy(stream.state_dict())}
+            is_held = current.first is not None and current.first() is not None
+            state["is_kept"] = is_held and position["batches"] > 2
             state["older_passes"] = len(passes) - 1
             # Whether the script, started again, will ask for this pass in order to go on with it.
             state["goes_on"] = (
@@ -241,6 +251,7 @@ class Cursor:
         if state["pass"] is None:
             return
         position = Position(**Position(**state["pass"]).to_state())  # The state stays as it is.
+        self.was_kept = state.get("is_kept", False)
         held = self._open_passes()[state["older_passes"] :]
         if held and not next_pass:
             self._rejoin(held[0], position)

@@ -109,7 +109,7 @@ class Loaders:
                 return batch
             if (cursor := self.cursors[batches.name]).has_ended_a_part:
                 cursor.has_ended_a_part = False
-                warn_if_cycled(batches, batches.name.removeprefix("script."))
+                warn_if_cycled(batches, batches.name.removeprefix("script."), cursor.was_kept)
             raise StopIteration
 
         if threading.get_ident() != self._thread:

@@ -43,6 +43,8 @@ class Lap:
     in_step: bool = False
     started: bool = False
     ended: bool = False
+    is_part_of_next: bool = False
+    activity: object = None
     length: int | None = None
     iterator: weakref.ref[Batches] | None = None
     winder: weakref.ref[Winder] | None = None
@@ -256,10 +258,21 @@ class Loop:
         """Begins a pass of `run.batches`."""
         mid_pass = self._state.awaited_pass
         is_bare = mid_pass and not mid_pass.get("wound")  # Saved before the script was wrapped.
-        if self._is_outside() or is_bare or any(lap.is_under_way() for lap in self._laps):
+        if self._is_outside() or is_bare:
             return source
-        # A pass over the loader that was begun for `source` to read is no lap of its own.
-        self._laps = [lap for lap in self._laps if lap.started]
+        # What `source` has read while it was made, as a prefetcher does, were no steps.
+        activity = self._state.objects.weights.activity()
+        read = [
+            lap for lap in self._laps if activity and lap.activity == activity and not lap.winder
+        ]
+        if any(lap.is_under_way() for lap in self._laps if lap not in read):
+            return source
+        # Nor is a pass a lap of its own that was only begun for it.
+        kept = (lap for lap in self._laps if self._counts_epochs or not lap.is_part_of_next)
+        self._laps = [lap for lap in kept if lap.started]
+        for lap in read:
+            self.step, lap.steps = self.step - lap.steps, 0
+            lap.in_step, lap.ended, lap.is_part_of_next = False, True, True
         lap, is_skipped = self._new_lap()
         if is_skipped:
             lap.started = True
@@ -294,7 +307,7 @@ class Loop:
             counters.wind_forward(batches, lap.batches, self._state.loaders)
             self._rejoined(place, batches)
         self._overruns.begin_pass()
-        lap.limits = self._overruns.limits()
+        lap.limits, lap.activity = self._overruns.limits(), self._state.objects.weights.activity()
 
     def _arrive(self, lap: Lap) -> None:
         """The script asks for a batch."""

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from abreast._errors import CheckpointError
-from abreast._report import describe, script_frame, script_frames
+from abreast._report import describe, script_frame, script_frames, script_line
 from abreast._resume import generators
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.checks.passes import Passes
@@ -44,22 +44,26 @@ class Overruns:
         """`restored` are the objects that know where the run is."""
         self._restored = {id(each) for each in restored}
         self._outside: set[tuple[Any, int]] = set()
-        self._outside = {(each.frame.f_code, each.statement.lineno) for each in self._loops()}
+        self._outside = {(frame.f_code, node.lineno) for frame, node in self._statements()}
         self._set_up = {name: id(value) for name, value in generators.variables(frame).items()}
         self._behind: dict[str, tuple[int, int]] = {}
         """For each loop that has started again: by how much, and its count at the last batch."""
         self._reader: FrameType | None = None
         self._resumed_at = 0
+        self._tested: dict[str, tuple[int, int]] = {}
         self.passes = Passes()
 
-    def _loops(self) -> Iterator[_Loop]:
+    def _statements(self) -> Iterator[tuple[FrameType, ast.For | ast.While]]:
         for frame in script_frames():
             for node in statements_around(frame):
-                is_inside = (
-                    type(node) is ast.For and (frame.f_code, node.lineno) not in self._outside
-                )
-                if is_inside and isinstance(node, ast.For) and (limit := _limit(node.iter)):
-                    yield _Loop(frame, node, *limit)
+                is_inside = (frame.f_code, vars(node)["lineno"]) not in self._outside
+                if is_inside and isinstance(node, ast.For | ast.While):
+                    yield frame, node
+
+    def _loops(self) -> Iterator[_Loop]:
+        for frame, node in self._statements():
+            if type(node) is ast.For and (limit := _limit(node.iter)):
+                yield _Loop(frame, node, *limit)
 
     def _range(self, loop: _Loop, variables: dict[str, Any]) -> range | None:
         """None if it is worked out from restored state, or can't be without running code."""
@@ -87,7 +91,20 @@ class Overruns:
                     yield loop, span, at if loop.is_range else None
 
     def limits(self) -> Limits:
-        return {loop.key: ([s.start, s.stop, s.step], at) for loop, s, at in self._limits()}
+        found: Limits = {
+            loop.key: ([s.start, s.stop, s.step], at) for loop, s, at in self._limits()
+        }
+        return found | {key: ([], value) for key, value in self._conditions().items()}
+
+    def _conditions(self) -> dict[str, int]:
+        """The counts that `while` loops test."""
+        found = {}
+        for frame, node in self._statements():
+            if type(node) is ast.While and not _is_generator(frame):
+                for name in (each.id for each in ast.walk(node.test) if type(each) is ast.Name):
+                    if type(value := generators.variables(frame).get(name)) is int:
+                        found[f"`while {ast.unparse(node.test)}` tests `{name}`"] = value
+        return found
 
     def refuse_epochs_from_zero(self) -> None:
         """At a save without `run.epochs`: raises if a loop over passes is sure to start again."""
@@ -109,6 +126,12 @@ class Overruns:
 
     def rejoin(self, saved: Limits, batches: int) -> None:
         self._resumed_at, self._reader = batches, None
+        olds = {key: saved[key][1] or 0 for key in self._conditions() if key in saved}
+        self._tested = {
+            key: (now, olds[key])
+            for key, now in self._conditions().items()
+            if olds.get(key, now) > now
+        }
         for loop, span, at in self._limits():
             old_span, was = saved.get(loop.key, (None, None))
             if old_span != [span.start, span.stop, span.step]:
@@ -130,7 +153,20 @@ class Overruns:
             self._behind = {key: each for key, each in self._behind.items() if key not in counted}
         self._reader = frame
 
+    def _check_conditions(self) -> None:
+        """A count is judged when it changes, as the script may then set it from saved state."""
+        for key, now in self._conditions().items():
+            if key in self._tested and now != self._tested[key][0]:
+                start, was = self._tested.pop(key)
+                if now < was or now == was == start + 1:
+                    warn(
+                        f"{key}, which was {was} and has started again, so the loop runs too long\n"
+                        f"  at {script_line()}\nhint: {_USE_EPOCHS}, or test `run.step`"
+                    )
+
     def see_batch(self) -> None:
+        if self._tested:
+            self._check_conditions()
         if not self._behind:
             self._reader = None
             return
@@ -154,7 +190,7 @@ class Overruns:
         )
 
     def end_epoch(self) -> None:
-        self._behind = {}
+        self._behind, self._tested = {}, {}
 
 
 def _is_generator(frame: FrameType | None) -> bool:

@@ -5,12 +5,13 @@ skipped. And `itertools.cycle` repeats only the part of a pass that it has seen.
 """
 
 import gc
+import inspect
 import itertools
 from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
-from abreast._report import script_line
+from abreast._report import script_frame, script_line
 from abreast._resume.checks import WRAP_IT, warn
 
 
@@ -71,12 +72,14 @@ class Passes:
         self._interrupted = None
 
 
-def warn_if_cycled(batches: object, name: str) -> None:
-    """A pass that began in its middle has ended."""
-    if _is_read_by(itertools.cycle, batches):
+def warn_if_cycled(batches: object, name: str, was_kept: bool) -> None:
+    """A pass that began in its middle has ended. A generator that kept its batches is a cycle."""
+    frame = script_frame()
+    is_hoarded = was_kept and frame and frame.f_code.co_flags & inspect.CO_GENERATOR
+    if is_hoarded or _is_read_by(itertools.cycle, batches):
         warn(
-            f"`itertools.cycle` lacks the batches of `{name}` from before the stop, and repeats "
-            f"only the others\n  at {script_line()}\nhint: {WRAP_IT}, the `cycle` too"
+            f"a cycle over `{name}` lacks its batches from before the stop, and repeats only the "
+            f"others\n  at {script_line()}\nhint: {WRAP_IT}, the cycle too"
         )
 
 
