@@ -89,7 +89,7 @@ impl Drift {
             let (a, b) = (first[n] - was_first[n], resumed[n] - was_resumed[n]);
             let rounding = if is_double { 1e-9 } else { 4.0 * epsilon * first[n].abs() };
             let (way, apart) = (a.abs().max(b.abs()), (a - b).abs());
-            (way > rounding).then(|| (way, if apart > rounding { apart } else { 0.0 }))
+            (way > rounding).then_some((way, if apart > rounding { apart } else { 0.0 }))
         });
         let moves: Vec<_> = moves.collect();
         let longest = moves.iter().map(|&(way, _)| way).reduce(f64::max)?;

@@ -277,7 +277,8 @@ class Loop:
         if is_skipped:
             lap.started = True
             return iter(())
-        winder = Winder(source, self._state.loaders, self._state.generators)
+        names = {self._loader} if self._loader and read else set()
+        winder = Winder(source, self._state.loaders, self._state.generators, names)
         batches = Batches("", (), winder)
         if is_skipped is not None:
             lap.started = True

@@ -74,14 +74,17 @@ class _Pass(Generic[T]):
 class Winder:
     """Takes the items of one pass, and keeps what it would need to take them again."""
 
-    def __init__(self, source: Iterator[Any], loaders: Loaders, watched: Generators) -> None:
+    def __init__(
+        self, source: Iterator[Any], loaders: Loaders, watched: Generators, read: set[str]
+    ) -> None:
+        """`read` names the loaders that `source` has already taken batches from."""
         self._source, self._loaders = source, loaders
         self._unread, is_blind = _unread_loaders(source, loaders)
         self._watched = Generators() if is_blind else watched
         self._journal = Journal(self._watched)
         loaders.share()
         self._origin = loaders.states()
-        self._replayed: set[str] = set()
+        self._replayed = read - self._unread.keys()
         self._requests = dict.fromkeys(self._unread, 0)
         self._ends: dict[str, list[int]] = {}
         self._is_winding = False
@@ -126,6 +129,7 @@ class Winder:
         for name, state in saved["replayed"].items():
             self._loaders.load(name, state)
         self._origin.update(saved["replayed"])
+        self._replayed.update(saved["replayed"])
         self._journal = Journal(self._watched, replay=saved["journal"])
         self._ends = {name: list(ends) for name, ends in saved["skipped"].items()}
         self._is_winding = True
