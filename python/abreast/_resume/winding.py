@@ -86,7 +86,7 @@ class Winder:
         self._origin = loaders.states()
         self._replayed = read - self._unread.keys()
         self._requests = dict.fromkeys(self._unread, 0)
-        self._ends: dict[str, list[int]] = {}
+        self._ends: dict[str, list[int]] = {name: [] for name in self._unread}
         self._is_winding = False
 
     def __iter__(self) -> "Winder":
