@@ -29,6 +29,10 @@ class Place:
     """The thread that has joined the job."""
     is_known: bool = False
     """Whether the script has asked for its rank, and so may differ from worker to worker."""
+    seed: int | None = None
+    """The seed that `abreast run` has given the script."""
+    seed_request: str | None = None
+    """A script that exits with this text and a seed is started again with that seed."""
 
 
 @cache

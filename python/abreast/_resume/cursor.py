@@ -19,6 +19,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from abreast._intercept import Begin, iterates_as_dataloader
@@ -37,6 +39,8 @@ class Pass:
         self.position = Position()
         self.epoch = cursor.epoch
         self.open = True
+        self.has_skipped = False
+        self.first: weakref.ref[Tensor] | None = None
         frame = script_frame()
         self.in_generator = bool(frame and frame.f_code.co_flags & inspect.CO_GENERATOR)
 
@@ -49,11 +53,15 @@ class Pass:
         try:
             batch = next(self.source)
         except StopIteration:
+            self.cursor.has_ended_a_part |= self.open and self.has_skipped
             self.open = False
             raise
         except Exception:
             self.position.batches += 1  # A script that goes on will not be given this one again.
             raise
+        if not self.position.batches:
+            tensors = (leaf for leaf in tree_leaves(batch) if type(leaf) is Tensor)
+            self.first = next(map(weakref.ref, tensors), None)
         self.position.batches += 1
         return batch
 
@@ -67,6 +75,10 @@ class Cursor:
         """Whether the script has been seen to carry a pass over from one epoch to the next."""
         self.used = False
         """Whether this worker has done any loading."""
+        self.was_kept = False
+        """Whether the script still held the first batch of the pass that has been taken up."""
+        self.has_ended_a_part = False
+        """Whether a pass has just ended that was taken up in its middle."""
         self.generators = self._find_generators()
         self._frame = frame
         self._passes: list[weakref.ref[Pass]] = []
@@ -155,6 +167,7 @@ class Cursor:
 
     def _rejoin(self, opened: Pass, saved: Position) -> None:
         position = self._fitted(saved)
+        opened.has_skipped = position.batches > 0
         # The replay draws, but the draws were made before and must not count twice.
         everything = generators.of_script(self._frame)
         everything.update(self.generators)
@@ -166,7 +179,8 @@ class Cursor:
             note(
                 f"`{self.name}` does not repeat the order it had before the stop, so the rest of "
                 "this pass has other samples. Has its dataset changed, or does its sampler keep "
-                "state that no generator holds?"
+                "state that no generator holds?",
+                key=object(),
             )
 
     def _fitted(self, saved: Position) -> Position:
@@ -213,6 +227,8 @@ class Cursor:
             stream = self._stream()
             if not self._process_count and position["batches"] and has_state(stream):
                 position["streams"] = {0: copy.deepcopy(stream.state_dict())}
+            is_held = current.first is not None and current.first() is not None
+            state["is_kept"] = is_held and position["batches"] > 2
             state["older_passes"] = len(passes) - 1
             # Whether the script, started again, will ask for this pass in order to go on with it.
             state["goes_on"] = (
@@ -228,13 +244,14 @@ class Cursor:
         """
         self.generators = self._find_generators()
         self.generators.restore(state["generators"])
-        self.spans_epochs = state["spans_epochs"]
+        self.spans_epochs, self._resumed = state["spans_epochs"], None
         if self._persistent:
             self._pool = None
             self._pool_position = Position(seed=state["seed"], processes=dict(state["processes"]))
         if state["pass"] is None:
             return
-        position = Position(**state["pass"])
+        position = Position(**Position(**state["pass"]).to_state())  # The state stays as it is.
+        self.was_kept = state.get("is_kept", False)
         held = self._open_passes()[state["older_passes"] :]
         if held and not next_pass:
             self._rejoin(held[0], position)

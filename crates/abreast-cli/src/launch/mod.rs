@@ -44,7 +44,7 @@ use signal_hook::consts::{SIGINT, SIGKILL};
 use self::attempt::Attempt;
 use self::chronicle::Chronicle;
 use self::crew::Crew;
-use self::ending::{Cause, Ending, Fault};
+use self::ending::{Cause, Ending, Fault, SEED_REQUEST};
 use self::event::Status;
 use self::folder::Folder;
 pub(crate) use self::folder::is_running;
@@ -124,7 +124,7 @@ impl Launch {
     fn attempts(
         &self,
         mut seating: seats::Seating,
-        seed: u32,
+        mut seed: u32,
         folder: Option<&Folder>,
         chronicle: &mut Chronicle,
         context: &Context,
@@ -132,6 +132,7 @@ impl Launch {
         let mut logs = Logs::new(folder.map(|folder| folder.path.clone()));
         let mut memory = memory::Watch::start();
         let mut faults: Vec<(Fault, bool)> = Vec::new();
+        let mut is_seed_open = self.options.seed.is_none();
 
         loop {
             let workers = seating.seats.len();
@@ -142,6 +143,7 @@ impl Launch {
             let mut signals = Signals::take_over()?;
             let mut common = environment::common(self, seed, threads);
             common.push(chronicle.attempt(workers, &seating.place));
+            common.push((SEED_REQUEST.0.into(), is_seed_open.then(|| SEED_REQUEST.1.into())));
             let ending = Crew::start(self, common, seating.seats, context)
                 .and_then(|crew| {
                     Attempt::new(crew, self.options.hang_timeout, &mut signals, &mut logs).run()
@@ -149,6 +151,21 @@ impl Launch {
                 .map_err(|why| why.within(format!("cannot start `{}`", self.program)))?;
             let mut fault = match ending {
                 Ending::Failed(fault) => fault,
+                Ending::WantsSeed(first) => {
+                    if !input::can_replay() {
+                        return Err(Failure::new(format!("this run began with seed {first}"))
+                            .cause("a new start with it could not read the piped input again")
+                            .hint(format!("pass `--seed {first}`")));
+                    } else if let Some(signal) = signals.pending().into_iter().find(is_ending) {
+                        return Ok(Exit::signalled(signal));
+                    }
+                    drop(signals);
+                    say::note(format_args!("the checkpoint has seed {first}; starting again"));
+                    (seed, is_seed_open) = (first, false);
+                    chronicle.begin(&self.program, seed);
+                    seating = seats::choose(self, context, !faults.is_empty())?;
+                    continue;
+                }
                 Ending::Finished { exit, text } => {
                     if exit != Exit::SUCCESS && self.output == Output::Logged {
                         verdict::print(&logs.tail(0));
@@ -161,7 +178,7 @@ impl Launch {
                     return Ok(Exit::signalled(SIGINT));
                 }
             };
-            fault.unwanted |= signals.pending().iter().any(|&s| signals::ending().any(|e| e == s));
+            fault.unwanted |= signals.pending().iter().any(is_ending);
             // While the next attempt waits for devices, a signal has its usual effect.
             drop(signals);
 
@@ -188,6 +205,10 @@ impl Launch {
             seating = seats::choose(self, context, true)?;
         }
     }
+}
+
+fn is_ending(signal: &i32) -> bool {
+    signals::ending().any(|each| each == *signal)
 }
 
 /// A worker was killed, or reports that one of its loader processes was.
