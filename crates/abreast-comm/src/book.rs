@@ -48,6 +48,8 @@ pub(crate) struct Place {
     /// The meeting at which it waits, or 0; and whether all have been to that site before.
     pub(crate) waits_at: Word,
     pub(crate) is_common: Word,
+    /// The key of the entry that would end its wait.
+    pub(crate) waits_for: Word,
 }
 
 /// A job that one worker has taken on, and what came of it.

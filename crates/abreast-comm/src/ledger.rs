@@ -158,6 +158,7 @@ impl Ledger {
         let (is_common, key) =
             (terms.may_diverge && self.common.contains(&site), xxh3_64(bytes_of(&[meeting, job])));
         place.is_common.set(is_common.into());
+        place.waits_for.set(key);
         Visit { site, is_common, meeting, job, key, terms, since: Instant::now() }
     }
 
@@ -279,7 +280,10 @@ impl Ledger {
         // Of two that wait for each other at different meetings, one must go first: the one that is
         // likelier to be at a meeting of its own.
         let is_later = (place.is_common.get() != 0, rank) > (visit.is_common, self.rank);
-        let is_elsewhere = is_later && waits_at != 0 && !self.attended.contains(&waits_at);
+        let is_elsewhere = is_later
+            && waits_at != 0
+            && !self.attended.contains(&waits_at)
+            && pages.find(place.waits_for.get(), self.epoch).is_none();
         match place.visits.iter().find(|[meeting, _]| meeting.get() == visit.meeting) {
             _ if self.collectives_of(rank) > self.epoch => Whereabouts::Away,
             Some([_, job]) => Whereabouts::Here(job.get()),
@@ -303,7 +307,7 @@ mod tests {
     use crate::Group;
 
     const JOB: Terms =
-        Terms { actor: None, gathers: true, patience: Duration::from_secs(600), may_diverge: true };
+        Terms { actor: None, gathers: true, patience: Duration::from_secs(20), may_diverge: true };
 
     /// What each of three workers makes of `script`. All stay until a last collective.
     fn on_three<T: Send>(script: impl Fn(&mut Ledger, &mut Group) -> T + Sync) -> Vec<T> {
