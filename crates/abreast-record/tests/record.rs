@@ -238,7 +238,7 @@ fn workers_that_never_split_anything_are_told_so() {
         Recorder::new(folder.path(), rank, "cpu").step();
     }
     let advice = summary(folder.path()).advice(&Record::read(folder.path()).unwrap());
-    assert!(advice.text.contains("`model = abreast.parallel(model)`"), "{advice:?}");
+    assert!(advice.text.contains("`abreast.parallel(model)`"), "{advice:?}");
 }
 
 #[test]
