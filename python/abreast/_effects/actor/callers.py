@@ -17,7 +17,7 @@ _LIBRARY = re.compile(r".*/(?:site|dist)-packages/(.*)")
 
 # These are built for several processes, or keep time and files for each process's own sake.
 _LEFT_ALONE = re.compile(
-    r"torch/(_inductor|_functorch|_native|distributed/(?!checkpoint)|utils/cpp_extension)"
+    r"torch/(_inductor|_functorch/_?aot_|_native|distributed/(?!checkpoint)|utils/cpp_extension)"
     r"|(triton|numba|datasets|wandb|coverage|debugpy|psutil|zmq|matplotlib_inline)/"
     r"|huggingface_hub/(file_download|_snapshot_download)|matplotlib/font_manager"
     r"|transformers/dynamic_module_utils|tensorboardX?/(summary/writer/)?event_file_writer"

@@ -92,9 +92,16 @@ def lowered(whole: Tensor) -> Tensor:
         copy = own.to(dtype)
         if torch.is_autocast_cache_enabled():
             own.lowered = copy
-        if dtype is torch.float16:
-            _step.in_float16.add(id(whole))
+        noting_its_range(whole)
     return copy
+
+
+def noting_its_range(whole: Tensor) -> Tensor:
+    """For a weight that autocast is about to convert."""
+    device = "cuda" if whole.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.float16:
+        _step.in_float16.add(id(whole))
+    return whole
 
 
 def _overflow_as_float16(sums: Any) -> None:

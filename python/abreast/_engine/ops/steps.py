@@ -138,7 +138,8 @@ def planned(request: Request, step: Step) -> Way:
         call = partial(_with_a_vote, f"checking `{request.name}`", call)
 
     prepare = [
-        _preparation(tensor, cut, layout, n in step.untouched) or _lowering(request, tensor)
+        _lowering(request, tensor, cut, layout)
+        or _preparation(tensor, cut, layout, n in step.untouched)
         for n, (tensor, cut) in enumerate(zip(request.tensors, step.cuts, strict=True))
     ]
     digest = 0 if step.views else zlib.crc32(f"{request.name} {step.cuts}".encode()) or 1
@@ -209,12 +210,20 @@ def _preparation(
     return None
 
 
-def _lowering(request: Request, tensor: Tensor) -> Callable[[Any], Tensor] | None:
+def _lowering(
+    request: Request, tensor: Tensor, cut: Layout | None, layout: Layout
+) -> Callable[[Any], Tensor] | None:
     if not (is_autocasting() and request.name in _LOWERED and type(tensor) is nn.Parameter):
         return None
     is_on_a_known_device = tensor.is_cuda or tensor.is_cpu
     is_converted = tensor.dtype is torch.float32 and tensor.ndim != _LOWERED[request.name]
-    return stand_ins.lowered if is_converted and is_on_a_known_device else None
+    if cut or not (is_converted and is_on_a_known_device):
+        return None
+    if layout.chunks > 1:
+        return stand_ins.noting_its_range
+    if layout.is_spare:
+        return lambda weight: crossings.muted(stand_ins.lowered(weight))
+    return stand_ins.lowered
 
 
 def _plain(tensor: Any) -> Any:
