@@ -4,7 +4,6 @@ It has a generator of its own, which counts offsets; copies to the host that lan
 last bits don't repeat; and, in `fused.py`, CUDA's attention kernels. It counts the host's waits.
 """
 
-import os
 import struct
 from collections import Counter
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import simulated
 import torch
+from abreast._place import place
 from simulated import CPU, DEVICE, _alias, _to_host, aten
 
 counts = Counter()
@@ -70,7 +70,7 @@ def _drawing():
 
 _WITH_ATOMICS = {aten.embedding_dense_backward, aten.upsample_bilinear2d_backward}
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_kindly, _own_noise = simulated._run_on_cpu, np.random.default_rng(os.getpid())
+_kindly, _own_noise = simulated._run_on_cpu, np.random.default_rng(place().rank)
 
 
 def _strictly(op, args, kwargs):
