@@ -5,7 +5,6 @@ planned.py FOLDER: trains, and writes what came of it to FOLDER/result.json.
 
 import atexit
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 folder = Path(sys.argv[1])
-atexit.register(lambda: (folder / f"exited-{os.getpid()}").touch())
+atexit.register(lambda: (folder / f"exited-{abreast.rank()}").touch())
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
 
