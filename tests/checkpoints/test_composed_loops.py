@@ -39,7 +39,10 @@ def judge(folder, cases, stop_counts):
 
 @pytest.mark.parametrize(
     ("cases", "stop_counts"),
-    [(40, [1]), pytest.param(2000, [1, 2, 3], marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
+    [
+        pytest.param(40, [1], marks=pytest.mark.slow),
+        pytest.param(2000, [1, 2, 3], marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
+    ],
 )
 def test_no_composed_loop_is_silently_different(cases, stop_counts, tmp_path):
     words = composed_loops.__file__, tmp_path, cases, stop_counts
