@@ -298,6 +298,14 @@ def case_a_database():
     )
 
 
+def case_queries_in_an_order_that_differs_by_worker():
+    database = sqlite3.connect("orders.db")
+    database.execute("create table sizes (small, large)")
+    database.execute("insert into sizes values (1, 2)")  # Not committed.
+    columns = ["small", "large"][:: -1 if place().rank % 2 else 1]
+    return {name: database.execute(f"select {name} from sizes").fetchall() for name in columns}
+
+
 def case_tensorboard():
     with SummaryWriter("board") as writer:
         for step in range(5):

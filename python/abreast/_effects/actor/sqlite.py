@@ -15,6 +15,10 @@ from abreast._place import place
 
 # Only these may be meant to differ by worker. Others may do so by chance, as generated text does.
 _ON_ROWS = re.compile(r"\s*(insert|replace|update|delete|select|with)", re.IGNORECASE)
+_READS = re.compile(
+    r"\s*(select|with(?!.*\b(insert|replace|update|delete)\b)|pragma(?!.*=))",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def adapt() -> None:
@@ -59,6 +63,22 @@ class _Connection(sqlite3.Connection):
         )
         result, self._leads = (call(), None) if done is None else done.result()
         return result
+
+    def _answer(self, query: tuple[Any, ...], run: Callable[..., Any]) -> Any:
+        """Workers may ask in different orders, as SQLAlchemy does, and each needs its own answer.
+
+        Only the lead sees what it has not committed, so it runs the others' queries too.
+        """
+        site = ledger.here()
+        if site is None or place().is_known or ledger.all_come(hash(repr(query))):
+            return self._on_the_lead(query, partial(run, *query))
+        answers = []
+        for rank in range(place().workers):
+            asked = ledger.meet(site, rank, lambda: query, actor=rank)
+            each = asked.result() if asked else query
+            answers.append(ledger.meet(site, ("for", rank), partial(run, *each), actor=0))
+        own = answers[place().rank]
+        return own.result() if own else run(*query)
 
     @property
     def in_transaction(self) -> bool:
@@ -105,11 +125,15 @@ class _Cursor(sqlite3.Cursor):
         self._rows: deque[Any] = deque()
 
     def _run(self, name: str, *args: Any) -> "_Cursor":
-        def run() -> tuple[Any, ...]:
+        def run(*args: Any) -> tuple[Any, ...]:
             plain = getattr(sqlite3.Cursor(self.connection), name)(*args)
             return plain.description, plain.rowcount, plain.lastrowid, plain.fetchall()
 
-        columns, self.rowcount, self.lastrowid, rows = self.connection._on_the_lead(args, run)
+        if name == "execute" and _READS.match(args[0]):
+            answer = self.connection._answer(args, run)
+        else:
+            answer = self.connection._on_the_lead(args, partial(run, *args))
+        columns, self.rowcount, self.lastrowid, rows = answer
         self._rows = deque(rows)
         # `sqlite3.Row` reads the names from a cursor's own description.
         names = ('null as "{}"'.format(column[0].replace('"', '""')) for column in columns or ())
