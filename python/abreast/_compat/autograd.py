@@ -33,6 +33,23 @@ class OwnFunction(Function):
         cls.apply = _APPLY.__get__(None, cls)
 
 
+class _NoLeaf(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+
+def with_history(leaf: Tensor) -> Tensor:
+    """The same memory as a tensor that is no leaf, for tracing. No backward may reach it."""
+    with torch.enable_grad():
+        return _NoLeaf.apply(leaf)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward is going to reach it."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
 def run_last(node: Any) -> None:
     """Has the engine run a node only when no other is ready."""
     node._set_sequence_nr(0)

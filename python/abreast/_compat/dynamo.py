@@ -1,19 +1,66 @@
 """The patches to dynamo. Import this only once the script has imported dynamo."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from inspect import signature
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo import trace_rules
+from torch._dynamo.exc import RestartAnalysis as StartAgain
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._dynamo.variables.builder import VariableBuilder
 
+__all__ = ["StartAgain"]
+
 Compiled = Callable[..., Any]
+
+_HAS_SUBCLASS = "abreast_has_subclass"
+
+
+class Given(NamedTuple):
+    """What dynamo gives its backend."""
+
+    gm: fx.GraphModule
+    examples: list[Any]
+    backend: Any
+    has_subclass: bool
+    """Whether the frame has met a tensor of the kind that `trace_as_tensors` was given."""
+    compile_plainly: Callable[[], Compiled]
+
+
+def check() -> None:
+    """Raises unless all that is patched here still takes the arguments that it did."""
+    expected = {
+        OutputGraph.call_user_compiler: ["self", "gm", "example_inputs"],
+        VariableBuilder._wrap: ["self", "value"],
+        VariableBuilder.wrap_tensor: ["self", "value"],
+        VariableBuilder.install_guards: ["self", "guards"],
+        GuardBuilder.get_guard_manager: ["self", "guard"],
+        torch._dynamo.callback_handler.install_callbacks: ["trigger", "compile_id"],
+    }
+    for function, names in expected.items():
+        if (found := list(signature(function).parameters)) != names:  # type: ignore[arg-type]
+            raise TypeError(f"`{function.__qualname__}` takes {found}")
+
+
+def name_of(backend: Any) -> str | None:
+    return getattr(backend, "__name__", None)
+
+
+def option_of(inductor: Any, name: str) -> Any:
+    return inductor.get_compiler_config()[name]
+
+
+def identity_of(gm: fx.GraphModule) -> dict[str, Any]:
+    """The `meta` by which compilers know that a graph is this one of dynamo's."""
+    return {key: value for key, value in gm.meta.items() if key == "dynamo_compile_id"}
 
 
 def recompile_limit() -> int:
@@ -39,18 +86,33 @@ def forget_graphs() -> None:
         torch._dynamo.reset_code_caches()
 
 
-def around_backends(
-    compile_graph: Callable[[fx.GraphModule, list[Any], Any, Callable[[], Compiled]], Compiled],
-) -> None:
-    """Has `compile_graph(graph, examples, backend, compile it plainly)` compile each graph."""
+def around_backends(compile_graph: Callable[[Given], Compiled]) -> None:
     plainly = OutputGraph.call_user_compiler
 
     def call_user_compiler(self: Any, gm: fx.GraphModule, examples: list[Any]) -> Compiled:
+        compile_plainly = partial(plainly, self, gm, examples)
         if self.export:
-            return plainly(self, gm, examples)
-        return compile_graph(gm, examples, self.compiler_fn, lambda: plainly(self, gm, examples))
+            return compile_plainly()
+        has_subclass = hasattr(self, _HAS_SUBCLASS)
+        return compile_graph(Given(gm, examples, self.compiler_fn, has_subclass, compile_plainly))
 
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[assignment]
+
+
+def around_compiling(context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """For tracing a frame, compiling a backward, and recording a CUDA graph.
+
+    A callback of the usual kind would be forgotten at `torch.compiler.reset()`.
+    """
+    handler: Any = torch._dynamo.callback_handler
+    plainly = handler.install_callbacks
+
+    @contextmanager
+    def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with context(), plainly(*args, **kwargs):
+            yield
+
+    handler.install_callbacks = install_callbacks
 
 
 def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
@@ -61,6 +123,7 @@ def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
         if type(value) is not kind:
             return wrap(self, value)
         # It traces a plain look-alike, but must guard on the tensor that the frame has.
+        setattr(self.tx.output, _HAS_SUBCLASS, True)
         self.install_guards(GuardBuilder.TENSOR_MATCH, _guard_on_requires_grad)
         self.install_guards = lambda *guards: None
         try:

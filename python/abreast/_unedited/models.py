@@ -1,6 +1,7 @@
 """Makes a module with weights parallel when the script calls it from outside any other."""
 
 import sys
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -43,12 +44,11 @@ def _is_for_a_loader() -> bool:
 
 def _expect_compiled_code(_dynamo: Any) -> None:
     """A model that is only ever called in a compiled function is found by its graph."""
-    from abreast._compat.dynamo import leave_alone
-
     with on_the_side():
         from abreast import _engine
 
-    leave_alone(
-        [f"abreast.{part}" for part in ("_effects", "_unedited")], [_find, ledger.StandIn.__call__]
-    )
+    with suppress(ImportError, AttributeError, TypeError):  # The engine says so too.
+        from abreast._compat.dynamo import leave_alone
+
+        leave_alone(["abreast._effects", "abreast._unedited"], [_find, ledger.StandIn.__call__])
     _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))

@@ -2,15 +2,19 @@
 
 Dynamo traces at whole shapes, as it does in the plain script, so its guards and side effects are
 right as they are. Each graph that it hands to the backend becomes a `graph.Graph`, which is the
-boundary of a call: `rows` compiles it again for this worker's rows where that is exact.
+boundary of a call. `tracing` takes it down to ATen operations, `rewriting` turns those into a
+`program` for this worker's rows with `collectives` in it, and `rows` has that compiled, and runs it.
 """
 
-from abreast._compat import dynamo
-from abreast._engine.compiled.aten import blank_like
-from abreast._engine.compiled.graph import Graph
+from functools import partial
+
+import torch
+
+from abreast._board import Activity, showing
 from abreast._engine.grads import backward, functions, stand_ins
 from abreast._engine.ops import dispatch, opening
 from abreast._engine.tensor.share import Share
+from abreast._report import note
 
 _PACKAGES = "_engine", "_compat", "_transport", "_record", "_tensors"
 _ENTRANCES = (
@@ -21,7 +25,16 @@ _ENTRANCES = (
 
 def install() -> None:
     """Called once the script has imported dynamo, which takes too long to do it unasked."""
-    dynamo.around_backends(lambda *given: Graph(*given).run)
-    dynamo.trace_as_tensors(Share, blank_like)
-    dynamo.leave_alone([f"abreast.{package}" for package in _PACKAGES], _ENTRANCES)
+    try:
+        from abreast._compat import dynamo
+
+        dynamo.leave_alone([f"abreast.{package}" for package in _PACKAGES], _ENTRANCES)
+        dynamo.check()
+        from abreast._engine.compiled import graph, tracing
+    except (ImportError, AttributeError, TypeError) as error:
+        note(f"compiled code will run whole, as torch {torch.__version__} is new to us ({error})")
+        return
+    dynamo.around_backends(graph.compile_graph)
+    dynamo.trace_as_tensors(Share, tracing.blank_like)
+    dynamo.around_compiling(partial(showing, Activity.ALONE))  # The others are meant to wait.
     dynamo.forget_graphs()  # What was compiled before would go on running whole.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from abreast._compat import compiler
 from abreast._engine.module import sites
 from abreast._engine.tensor.share import hold
 from abreast._engine.world import world
@@ -21,17 +22,19 @@ def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
-def with_cuts(gm: fx.GraphModule, examples: Sequence[Any]) -> tuple[fx.GraphModule, bool]:
+def with_cuts(gm: fx.GraphModule) -> tuple[fx.GraphModule, bool]:
     """A copy of `gm` that cuts the input of each layer with weights, and whether it has any."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
-    inputs = zip(graph.find_nodes(op="placeholder"), examples, strict=False)
-    weights = {node for node, example in inputs if isinstance(example, nn.Parameter)}
-    has_layers = False
+    inputs = graph.find_nodes(op="placeholder")
+    weights = {node for node in inputs if isinstance(node.meta.get("example_value"), nn.Parameter)}
+    has_layers, bodies = False, []
     for node in list(graph.nodes):
         node.meta, node.type = {}, None
         if node.op not in ("call_function", "call_method"):
             continue
+        if name_of(node) in (compiler.CHECKPOINT, compiler.FUNCTION):
+            bodies.append(node.args[0].target)
         if node.all_input_nodes and weights.issuperset(node.all_input_nodes):
             weights.add(node)
         elif layer := _layer(node, weights):
@@ -40,7 +43,13 @@ def with_cuts(gm: fx.GraphModule, examples: Sequence[Any]) -> tuple[fx.GraphModu
                 with graph.inserting_before(node):
                     node.replace_input_with(batch, graph.call_function(_cutter(entry), (batch,)))
                 has_layers = True
-    return fx.GraphModule(gm, graph), has_layers
+    copy = fx.GraphModule(gm, graph)
+    copy.meta.update(gm.meta)
+    for name in dict.fromkeys(bodies):
+        body, has_any = with_cuts(gm.get_submodule(name))
+        copy.set_submodule(name, body)
+        has_layers |= has_any
+    return copy, has_layers
 
 
 def _layer(node: fx.Node, weights: set[fx.Node]) -> tuple[sites.Entry, Sequence[Any]] | None:
@@ -58,6 +67,8 @@ def _layer(node: fx.Node, weights: set[fx.Node]) -> tuple[sites.Entry, Sequence[
         return sites.Entry(label, range, is_light=True), args[:1]
     if name == "multi_head_attention_forward":
         return sites.Entry(label, lambda ndim: [1] if ndim == 3 else []), args[:3]
+    if name == compiler.FLEX:
+        return sites.Entry(label, lambda _: [0]), args[:1]
     if name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"):
         return sites.Entry(label, lambda ndim: [0] if ndim == 3 else []), args[:1]
     at = _PRODUCTS.get(name, 0)

@@ -1,118 +1,148 @@
-"""A graph compiled for this worker's rows, with the crossings to and from shares around it."""
+"""Compiles a program, and calls it between the crossings to and from shares."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from abreast import _record
-from abreast._compat.dispatch import OpOverload, is_autocasting, no_autocast
+from abreast._board import Activity, showing
+from abreast._compat import compiler
+from abreast._compat.compiler import Backend, Numbers
+from abreast._compat.dispatch import is_autocasting, no_autocast
 from abreast._engine import meter, peers
-from abreast._engine.compiled.aten import operations_of
-from abreast._engine.compiled.following import RESHAPES, Course, arguments
-from abreast._engine.grads import crossings
-from abreast._engine.ops.operation import operation, state_size
-from abreast._engine.tensor.joining import contiguous_share, rows_as
-from abreast._engine.tensor.layout import Layout
-from abreast._engine.tensor.share import Share
-from abreast._engine.tensor.trees import substitute, tensors_among
+from abreast._engine.compiled.building import CALL, CONSTANT, COUNTS, Feed
+from abreast._engine.compiled.program import Input, Output, Program
+from abreast._engine.compiled.tracing import Traced, written_by
+from abreast._engine.grads import crossings, stand_ins
+from abreast._engine.tensor.joining import contiguous_share, joined, rows_as
+from abreast._engine.tensor.layout import Layout, laid_out, strides_in_order
 from abreast._engine.world import dispatcher, world
-from abreast._native import tracker
 
 _USER = "compiled code"
 
-Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Sequence[Any]]]
 
+class Bound:
+    """A program, for the sizes and the layouts of one kind of call."""
 
-class OnRows:
-    def __init__(self, traced: fx.GraphModule, course: Course) -> None:
-        self.traced, self.course = traced, course
-        self.given = [course.layouts.get(n) for n in traced.graph.find_nodes(op="placeholder")]
-        self.results = [
-            (course.layouts[node], node.meta["val"].dim_order())
-            if isinstance(node, fx.Node) and node in course.layouts
-            else None
-            for node in traced.graph.find_nodes(op="output")[0].args[0]
-        ]
-        """For each result that has rows, its layout and its dimensions in the order of memory."""
-        self.compiled: Callable[..., Sequence[Any]] = self._replay
+    def __init__(
+        self, traced: Traced, program: Program, numbers: Numbers, layouts: Sequence[Layout | None]
+    ) -> None:
+        self.traced, self.program, self.layouts = traced, program, layouts
+        self.counts = {axis: axis.counts(numbers, layouts) for axis in program.axes}
+        own = {symbol: self.counts[axis][world.rank] for symbol, axis in program.own_rows.items()}
+        self.numbers = [{**numbers, **own}[symbol] for symbol in program.symbols]
+        with torch.inference_mode(False):
+            self.feeds = [*map(self._tensor_for, program.feeds)]
+        self.results = [out.cut and out.cut.layout(numbers, layouts) for out in program.outputs]
+        self.has_gradients = any(node.meta.get("has gradient") for node in traced.gm.graph.nodes)
+        self.around: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def compile(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
+    def _tensor_for(self, feed: Feed) -> Tensor | None:
+        if feed.kind == CALL:
+            return None
+        if feed.kind == CONSTANT:
+            return getattr(self.traced.gm, feed.about)
+        counts = feed.about.fixed or self.counts[feed.about]
+        if feed.kind == COUNTS:
+            return torch.tensor(counts, device=feed.device)
+        first = sum(counts[: world.rank])
+        return torch.arange(first, first + counts[world.rank], device=feed.device)
+
+    def find_compiled(self) -> bool:
+        found = (each for each in self.program.compiled if each.serves(self.numbers))
+        if compiled := next(found, None):
+            self.run = compiled.run
+        return compiled is not None
+
+    def compile(self, backend: Backend, meta: dict[str, Any]) -> None:
         """No collective, so that a failure on one worker can be put to the vote."""
-        examples = [
-            (_in_order(t._rows) if isinstance(t, Share) else t)
-            .detach()
-            .requires_grad_(t.requires_grad and torch.is_grad_enabled())
-            for t in tensors
-        ]
-        with _as_traced():
-            self.compiled = backend(operations_of(self._replay, examples), examples)
-        del self.traced, self.course
+        program = self.program
+        gm = fx.GraphModule(deepcopy(program.modules), deepcopy(program.graph))
+        gm.meta.update(meta)
+        numbers = dict(zip(program.symbols, self.numbers, strict=True))
+        salt = torch.compiler.config.patch(cache_key_tag=_cache_tag(gm))  # type: ignore[attr-defined]
+        with showing(Activity.ALONE), _as_traced(), salt:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                compiled = compiler.compile_symbolically(backend, gm, program.examples, numbers)
+        program.compiled.append(compiled)
+        self.run = compiled.run
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
-        dispatcher.mark(len(tensors))
+    def whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """For a program that cuts nothing."""
+        with _as_traced():
+            tensors = (inputs[each.index] for each in self.program.inputs)
+            return self._results(inputs, self.run(*self.numbers, *tensors, *self.feeds))
+
+    def split(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        program, feeds = self.program, self.feeds
+        dispatcher.mark(len(inputs))
         _record.runs_split()
-        local = [
-            _in_order(rows_as(tensor, cut)) if cut else dispatcher.used(tensor)
-            for tensor, cut in zip(tensors, self.given, strict=True)
-        ]
         if meter.current:
             meter.current.saw_split = meter.current.saw_compiled = True
+        with torch.set_grad_enabled(self.has_gradients):
+            local = self._crossed([inputs[each.index] for each in program.inputs])
+            if program.groups:
+                groups = [[local[index] for index in group] for group in program.groups]
+                call, found = stand_ins.for_compiled_code(groups)
+                feeds = [call if feed is None else feed for feed in feeds]
+                for group, own in zip(program.groups, found, strict=True):
+                    for index, tensor in zip(group, own, strict=True):
+                        local[index] = tensor
+        if world.call:
+            world.call.diverged.update((local[n].data_ptr(), local[n]) for n in program.diverging)
         try:
-            with _as_traced():
-                outputs = self.compiled(*local)
+            with _as_traced(), self.around():
+                outputs = self.run(*self.numbers, *local, *feeds)
         except (RuntimeError, IndexError) as error:
-            peers.report_failure(error, _USER)
+            if not peers.is_known_to_all(error):
+                peers.report_failure(error, _USER)
             raise
-        return [_handed_over(out, how) for out, how in zip(outputs, self.results, strict=True)]
+        with torch.enable_grad():
+            outputs = [*map(_handed_over, outputs, program.outputs, self.results)]
+        return self._results(inputs, outputs)
 
-    def _replay(self, *tensors: Tensor) -> tuple[Any, ...]:
-        values: dict[fx.Node, Any] = {}
-        inputs = iter(tensors)
-        *nodes, output = self.traced.graph.nodes
-        for node in nodes:
-            if node.op == "placeholder":
-                values[node] = next(inputs)
-            elif node.op == "get_attr":
-                values[node] = getattr(self.traced, node.target)
-            else:
-                values[node] = self._run(node, *arguments(node, values))
-            if node in self.course.layouts and list(values[node].shape) != self._size(node):
-                raise RuntimeError(f"`{node.name}` doesn't keep to this worker's rows")
-        return tuple(arguments(output, values)[0][0])
+    def _crossed(self, tensors: list[Any]) -> list[Tensor]:
+        """All but the weights in groups."""
+        grouped = {index for group in self.program.groups for index in group}
+        for index, each in enumerate(self.program.inputs):
+            if each.is_narrowed:
+                stand_ins.computed_in_float16(tensors[index])
+            if each.cut:
+                tensors[index] = self._rows(tensors[index], each)
+            elif index not in grouped:
+                tensors[index] = dispatcher.used(joined(tensors[index]))
+        return tensors
 
-    def _size(self, node: fx.Node) -> list[int]:
-        layout, size = self.course.layouts[node], list(node.meta["val"].shape)
-        size[layout.dim] = layout.local_size
-        return size
+    def _rows(self, share: Tensor, each: Input) -> Tensor:
+        rows = rows_as(share, self.layouts[each.index])  # type: ignore[arg-type]
+        ready = laid_out(rows, rows.shape, strides_in_order(rows.shape, each.order))
+        assert ready is rows or not each.is_written
+        return ready
 
-    def _run(self, node: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not isinstance(node.target, OpOverload):
-            return node.target(*args, **kwargs)
-        if "entry" in node.meta:
-            return args[0]
-        op = operation(node.target)
-        if op.name in RESHAPES and node in self.course.layouts:
-            # `squeeze` would take away the dimension of a worker's only row.
-            reshape = torch.ops.aten.view.default if op.name == "squeeze" else op.func
-            return reshape(args[0], self._size(node))
-        if plan := self.course.plans.get(node):
-            given, kwargs = substitute(args, kwargs, self._operands(node, args, kwargs))
-            args = state_size(op, plan, given) if plan.size_arg else list(given)
-        return op.func(*args, **kwargs)
+    def _results(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        graph = self.traced.gm.graph
+        values = {out.node: value for out, value in zip(self.program.outputs, outputs, strict=True)}
+        if self.program.views:
+            values.update(zip(self.traced.inputs, inputs, strict=True))
+        for view in self.program.views:
+            if written_by(view):
+                values[view] = values[view.args[0]]  # type: ignore[index]
+                continue
+            args, kwargs = fx.map_arg((view.args, view.kwargs), values.__getitem__)
+            with torch.set_grad_enabled(view.meta["has gradient"]):
+                values[view] = view.target(*args, **kwargs)  # type: ignore[operator]
 
-    def _operands(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        """The node's tensors, with the rows taken from those that are whole and needed cut."""
-        tensors, sources = tensors_among(args, kwargs), list[fx.Node]()
-        fx.map_arg((node.args, node.kwargs), sources.append)
-        return [
-            Layout.of(cut).rows_of(tensor) if cut and source not in self.course.layouts else tensor
-            for tensor, source, cut in zip(
-                tensors, sources, self.course.plans[node].cuts, strict=True
-            )
-        ]
+        def result(node: fx.Node) -> Any:
+            return values[node] if node in values else inputs[self.traced.inputs.index(node)]
+
+        return fx.map_arg(graph.find_nodes(op="output")[0].args[0], result)  # type: ignore[return-value]
 
 
 def _as_traced() -> Any:
@@ -120,17 +150,25 @@ def _as_traced() -> Any:
     return no_autocast() if is_autocasting() else nullcontext()
 
 
-def _in_order(rows: Tensor) -> Tensor:
-    return rows if tracker.is_dense(rows.shape, rows.stride()) else rows.contiguous()
+@cache
+def _digest_of_our_code() -> bytes:
+    files = Path(__file__).with_name("collectives.py"), Path(compiler.__file__)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
-def _handed_over(output: Any, how: tuple[Layout, Sequence[int]] | None) -> Any:
-    if how is None:
-        # Every worker has computed it whole, and its gradient is about to be summed over them.
-        return crossings.muted(output) if world.rank and isinstance(output, Tensor) else output
-    layout, order = how
-    if list(order) == sorted(order):
-        return contiguous_share(output, layout)
+def _cache_tag(gm: fx.GraphModule) -> str:
+    """What decides the compiled code, and is not in the graph's."""
+    recomputed = repr([node.meta.get(compiler.RECOMPUTE_TAGS[0]) for node in gm.graph.nodes])
+    digest = hashlib.sha256(_digest_of_our_code() + recomputed.encode()).hexdigest()
+    return f"{torch.compiler.config.cache_key_tag}abreast {digest}"
+
+
+def _handed_over(tensor: Any, output: Output, layout: Layout | None) -> Any:
+    if layout is None:
+        return crossings.led(tensor) if isinstance(tensor, Tensor) else tensor
+    order = output.order
+    if order == sorted(order):
+        return contiguous_share(tensor, layout)
     # The script may rely on the strides, as `view` and `randn_like` do.
-    share = contiguous_share(output.permute(order), layout.along(order.index(layout.dim)))
+    share = contiguous_share(tensor.permute(order), layout.along(order.index(layout.dim)))
     return share.permute([order.index(dim) for dim in range(len(order))])

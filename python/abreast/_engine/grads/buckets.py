@@ -40,10 +40,11 @@ class Bucket:
                 if term is not None:
                     term.record_stream(stream)
 
-    def start(self) -> None:
+    def start(self, must_copy: bool = False) -> None:
         self._follow_streams()
         self.streams.clear()
-        terms, limit = self.terms, IN_PLACE_BYTES if self.terms[0].is_cpu else self.nbytes + 1
+        terms = self.terms
+        limit = IN_PLACE_BYTES if terms[0].is_cpu and not must_copy else self.nbytes + 1
         alone = [n for n, term in enumerate(terms) if term.nbytes >= limit]
         places: set[int] = set()
         for n in alone:
@@ -87,7 +88,7 @@ def _name(term: Tensor) -> str:
     return f"{str(term.dtype).removeprefix('torch.')}{list(term.shape)}"
 
 
-def add(backward: Backward, terms: Sequence[Tensor]) -> tuple[Bucket, int]:
+def add(backward: Backward, terms: Sequence[Tensor], are_lent: bool = False) -> tuple[Bucket, int]:
     """Puts terms of one dtype and device into a bucket. Returns it, and the first one's place."""
     kind = terms[0].dtype, terms[0].device
     if (bucket := backward.filling.get(kind)) is None:
@@ -97,8 +98,8 @@ def add(backward: Backward, terms: Sequence[Tensor]) -> tuple[Bucket, int]:
     if terms[0].is_cuda:
         bucket.streams.add(torch.cuda.current_stream())
     bucket.nbytes += sum([term.nbytes for term in terms])
-    if bucket.nbytes >= BUCKET_BYTES[terms[0].is_cpu]:
-        _start(backward, backward.filling.pop(kind))
+    if are_lent or bucket.nbytes >= BUCKET_BYTES[terms[0].is_cpu]:
+        _start(backward, backward.filling.pop(kind), are_lent)
     return bucket, first
 
 
@@ -107,6 +108,6 @@ def start_all(backward: Backward) -> None:
         _start(backward, backward.filling.pop(next(iter(backward.filling))))
 
 
-def _start(backward: Backward, bucket: Bucket) -> None:
-    bucket.start()
+def _start(backward: Backward, bucket: Bucket, must_copy: bool = False) -> None:
+    bucket.start(must_copy)
     backward.started.append(bucket)

@@ -194,6 +194,25 @@ class _Zeroed(OwnFunction):
         return None if grad is None else _on_each(muted, grad)
 
 
+def led(whole: Tensor) -> Tensor:
+    """For a result that each worker has computed whole, in a graph that adds up their gradients."""
+    return _Led.apply(whole) if _is_recorded(whole) else whole
+
+
+class _Led(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor) -> Tensor:
+        ctx.leads_to_rows = True
+        return whole.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if not is_batched(grad):
+            witness.see(grad)
+        _record.runs_split()
+        return zeroed(grad) if world.rank else grad
+
+
 class WithValue(OwnFunction):
     """Has the value of its second tensor, and gives its gradient to the first."""
 

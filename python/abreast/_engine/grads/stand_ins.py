@@ -9,9 +9,11 @@ after another in an earlier step. A stand-in serves until the next backward, so 
 used many times is summed once.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ from abreast._compat.autograd import (
     is_batched,
     is_python_node,
     run_last,
+    will_run,
 )
 from abreast._compat.tensors import has_hooks, multiply_all, version
 from abreast._engine import meter
@@ -53,6 +56,9 @@ class _Step:
 _step = _Step()
 _groups: dict[int, Group] = {}
 """By the address of each weight in it."""
+_compiled_calls = count()
+_awaiting_offers: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
+"""The nodes that start sums, by the compiled call and the number of the group."""
 
 # Every other node must come before one that runs last, and the first that is ever made doesn't.
 with torch.enable_grad():
@@ -71,14 +77,34 @@ def stand_in(tensor: Tensor) -> Tensor:
     if tensor.is_leaf and any(map(has_hooks, tensors)):
         tensors, _step.is_watched = [tensor], True
 
-    crossing = _Crossing(tensors)
-    token = _Finish.apply(crossing, *tensors)
-    if _is_of_weights_alone(tensor):
-        _step.can_wait.append(ref(token.grad_fn))
     known = dispatcher.stand_ins
-    for whole, own in zip(tensors, _Start.apply(token, crossing, tensors), strict=True):
+    for whole, own in zip(tensors, _cross(_Crossing(tensors), tensors), strict=True):
         known[id(whole)] = whole, version(whole), own
     return known[id(tensor)][2]
+
+
+def _cross(crossing: "_Crossing", tensors: list[Tensor]) -> Sequence[Tensor]:
+    token = _Finish.apply(crossing, *tensors)
+    if _is_of_weights_alone(tensors[0]):
+        _step.can_wait.append(ref(token.grad_fn))
+    return _Start.apply(token, crossing, tensors)
+
+
+def for_compiled_code(groups: list[list[Tensor]]) -> tuple[Tensor, list[Sequence[Tensor]]]:
+    """A number for one call, and stand-ins whose terms that call's backward will `offer`."""
+    call, found = next(_compiled_calls), []
+    for number, weights in enumerate(groups):
+        _step.is_watched |= any(map(has_hooks, weights))
+        found.append(_cross(_Crossing(weights, is_offered=True), weights))
+        _awaiting_offers[call, number] = found[-1][0].grad_fn
+    return torch.tensor([call], device="cpu"), found
+
+
+def offer(call: int, group: int, terms: Sequence[Tensor | None]) -> None:
+    """Starts the sums of a group. The terms are only lent: compiled code reuses their memory."""
+    if (node := _awaiting_offers.get((call, group))) is not None and will_run(node):
+        with meter.OwnTime():
+            node.crossing.start(list(terms))
 
 
 def lowered(whole: Tensor) -> Tensor:
@@ -100,8 +126,12 @@ def noting_its_range(whole: Tensor) -> Tensor:
     """For a weight that autocast is about to convert."""
     device = "cuda" if whole.is_cuda else "cpu"
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.float16:
-        _step.in_float16.add(id(whole))
+        computed_in_float16(whole)
     return whole
+
+
+def computed_in_float16(weight: Tensor) -> None:
+    _step.in_float16.add(id(weight))
 
 
 def _overflow_as_float16(sums: Any) -> None:
@@ -183,7 +213,8 @@ def _form_groups(ungrouped: list["ref[Tensor] | None"]) -> None:
 class _Crossing:
     """What the two nodes of a group have in common."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], is_offered: bool = False) -> None:
+        self.is_offered = is_offered
         self.addresses, self.in_float16 = [*map(id, tensors)], _step.in_float16
         self.deferring = [ref(t) for t in tensors] if deferred.backwards_per_sum else None
         self.sums: list[tuple[list[Tensor | None], list[int], buckets.Bucket | None, int]] = []
@@ -209,12 +240,14 @@ class _Crossing:
 
         bucket, first = None, 0
         if backward and present:
-            bucket, first = buckets.add(backward, [given[n] for n in present])
+            bucket, first = buckets.add(backward, [given[n] for n in present], self.is_offered)
             for n in present:
                 terms[n] = None
         self.sums.append((terms, present, bucket, first))
 
     def finish(self) -> list[Tensor | None]:
+        if not self.sums:  # Compiled code has no gradient for the group.
+            return [None] * len(self.addresses)
         sums, present, bucket, first = self.sums.pop()
         if bucket:
             if world.backward and bucket.pending is None:
@@ -255,5 +288,6 @@ class _Start(OwnFunction):
     def backward(ctx: Any, *terms: Tensor | None) -> tuple[None, None, None]:
         with meter.OwnTime():
             crossings.leave(ctx)
-            ctx.crossing.start(list(terms))
+            if not ctx.crossing.is_offered:
+                ctx.crossing.start(list(terms))
         return None, None, None
