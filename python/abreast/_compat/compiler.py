@@ -131,7 +131,8 @@ def inductors_draws() -> dict[Any, Any]:
     from torch._inductor.decomposition import fast_random_decomps
 
     draws = aten.native_dropout, aten.rand_like, aten.randn_like, aten.randint_like
-    return {op: how for op, how in fast_random_decomps().items() if op.overloadpacket in draws}
+    table = fast_random_decomps()
+    return {op: table[op] for op in table if getattr(op, "overloadpacket", None) in draws}
 
 
 @cache

@@ -83,10 +83,10 @@ class Graph:
 
     def _trace(self, are_static: Sequence[bool], examples: Inputs) -> None:
         decompositions = {}
-        if self.draws == _INDUCTORS:
-            decompositions = compiler.inductors_draws()
-            compiler.draw_only_the_rows(collectives.drawn_rows)
         try:
+            if self.draws == _INDUCTORS:
+                decompositions = compiler.inductors_draws()
+                compiler.draw_only_the_rows(collectives.drawn_rows)
             self.traced = tracing.trace(self.module, are_static, examples, decompositions)
         except dynamo.StartAgain:
             raise
