@@ -26,7 +26,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 
 RECOMPUTE_TAGS = ("recompute", "ac_graph_id")
 """The entries of a node's `meta` by which an activation checkpoint has it computed again."""
-CHECKPOINT, FUNCTION, FLEX = "tag_activation_checkpoint", "autograd_function_apply", "flex_attention"
+CHECKPOINT, FUNCTION, FLEX = (
+    "tag_activation_checkpoint",
+    "autograd_function_apply",
+    "flex_attention",
+)
 """The names of three operators that take graphs."""
 ABOUT_AUTOGRAD = {
     *("_enter_inference_mode", "_get_data_attr", "requires_grad_", "register_hook"),
@@ -118,7 +122,9 @@ def compile_symbolically(
     with tracing(TracingContext(mode)):
         run = backend(gm, inputs)
     guards = sizes.produce_guards_expression([*symbols.values()], ignore_static=False)
-    return Compiled(run, lambda given: not guards or sizes.evaluate_guards_expression(guards, given))
+    return Compiled(
+        run, lambda given: not guards or sizes.evaluate_guards_expression(guards, given)
+    )
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:
@@ -147,7 +153,9 @@ def draw_only_the_rows(take: Any) -> None:
 
     def lower(whole: Any, dim: int, positions: Any) -> Any:
         buffer = getattr(whole.data, "data", None)
-        is_computed = isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.data, ir.Pointwise)
+        is_computed = isinstance(buffer, ir.ComputedBuffer) and isinstance(
+            buffer.data, ir.Pointwise
+        )
         origin = getattr(buffer.get_origin_node(), "target", None) if is_computed else None  # type: ignore[union-attr]
         is_drawn = origin in (inductor_prims.random, inductor_prims.randint)
         value = buffer.data.inner_fn if is_drawn else whole.make_loader()  # type: ignore[union-attr]

@@ -127,7 +127,9 @@ class _Moments(OwnFunction):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         x, mean, count = ctx.saved_tensors
-        of_mean, of_var = total(torch.stack(grads), "the gradients of a mean and a variance") / count
+        of_mean, of_var = (
+            total(torch.stack(grads), "the gradients of a mean and a variance") / count
+        )
         return of_mean + 2 * of_var * (x - mean), None, None
 
 

@@ -48,7 +48,9 @@ def _batch_norm(build: Builder, op: Any, given: Kwargs) -> Results:
         return [(found[0], cut), (found[1], channels), (found[2], channels)]
 
     vectors = {name: _whole(build, v, "batch_norm") for name, v in given.items() if v is not x}
-    is_local = world.local_batch_norm and (x.like.ndim > 2 or min(cut.axis.fixed or [1]) * cut.unit > 1)
+    is_local = world.local_batch_norm and (
+        x.like.ndim > 2 or min(cut.axis.fixed or [1]) * cut.unit > 1
+    )
     if is_local or not given.get("training"):
         found = build.call(op, build.rows(x, cut, ""), *vectors.values())
         found.node.meta["diverges"] = [vectors[name].node for name in _RUNNING if given.get(name)]

@@ -80,7 +80,9 @@ class Program:
     def fits(self, numbers: Numbers, layouts: Sequence[Layout | None]) -> bool:
         return (
             self.given == [index for index, layout in enumerate(layouts) if layout]
-            and all(i.cut.layout(numbers, layouts) == layouts[i.index] for i in self.inputs if i.cut)
+            and all(
+                i.cut.layout(numbers, layouts) == layouts[i.index] for i in self.inputs if i.cut
+            )
             and all(min(axis.counts(numbers, layouts)) for axis in self.axes)
             and not any(min(world.divide(compiler.computed(n, numbers))) for n in self.too_few)
         )

@@ -209,7 +209,10 @@ class Rewriter:
 
     def _view(self, node: Any, op: Operation, args: Args, kwargs: Kwargs) -> Any:
         build, source, like = self.build, args[0], node.meta["val"]
-        given, views = op.named(node.args, node.kwargs), [like] if isinstance(like, Tensor) else like
+        given, views = (
+            op.named(node.args, node.kwargs),
+            [like] if isinstance(like, Tensor) else like,
+        )
         cuts = [axes.through_view(op.name, given, source.cut, source.like, v) for v in views]
         is_written = self.traced.is_written_after(node, source.like)
         if not (source.is_cut and all(cuts)):
