@@ -53,6 +53,10 @@ def script_frames() -> list[FrameType]:
     return frames
 
 
+def is_in_package(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
 def is_own(file: str) -> bool:
     return not file.startswith(_INSTALLED)
 

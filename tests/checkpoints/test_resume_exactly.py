@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from tqdm import tqdm
 
@@ -200,19 +201,49 @@ def busy_between_the_loops(script):
         script.log[f"epoch {epoch}"] = (script.log["total"], last, scores)
 
 
-def accumulating(script, wrap=enumerate):
+def accumulating(script):
     loader = shuffled()
     run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
     for _ in script.epochs(run, 3):
-        for index, batch in wrap(loader):
+        for index, batch in enumerate(loader):
             script.backward(batch)
             if index % 3 == 2:
                 script.optimizer.step()
                 script.optimizer.zero_grad()
 
 
-def accumulating_behind_a_progress_bar(script):
-    accumulating(script, lambda loader: enumerate(tqdm(loader), 1))
+def counting(make_items, is_made_early=False):
+    def train(script):
+        loaders = {"train": shuffled()}
+        passes = [make_items(loaders) for _ in range(3)] if is_made_early else None
+        options = script.options()
+        run = script.folder and abreast.resume(script.folder, loader=loaders["train"], **options)
+        for epoch in script.epochs(run, 3):
+            bar = passes[epoch] if passes else make_items(loaders)
+            for index, batch in bar:
+                script.step(sum(tree_leaves(batch)) * (1 + index))
+
+    return train
+
+
+numbered = enumerate
+COUNTED = {
+    "progress bar": counting(lambda by: enumerate(tqdm(by["train"]), 1)),
+    "in a progress bar": counting(lambda by: tqdm(numbered(by["train"]))),
+    "another name": counting(lambda by: numbered(tqdm(by["train"]))),
+    "made before resume": counting(lambda by: enumerate(tqdm(by["train"])), is_made_early=True),
+    "zip": counting(lambda by: enumerate(zip(itertools.repeat(0), by["train"]), 1)),
+    "nested": counting(lambda by: numbered(zip(numbered(tqdm(by["train"])), strict=True))),
+}
+
+
+def making_up_for_the_count(script):
+    loader = shuffled()
+    run = script.folder and abreast.resume(script.folder, loader=loader, **script.options())
+    for _ in script.epochs(run, 3):
+        first = len(script.log["losses"])
+        for index, batch in enumerate(each for each in loader):
+            script.step(batch * (first + index))
 
 
 class AsksNothing:
@@ -409,7 +440,6 @@ def test_every_kind_of_loader_goes_on_with_the_same_samples_and_draws(name, tmp_
     [
         busy_between_the_loops,
         accumulating,
-        accumulating_behind_a_progress_bar,
         accumulating_beside_another_count,
         warming_up_from_the_runs_step,
         zeroing_now_and_then,
@@ -425,6 +455,17 @@ def test_every_kind_of_loader_goes_on_with_the_same_samples_and_draws(name, tmp_
 )
 def test_every_shape_of_loop_goes_on_as_if_unbroken(train, tmp_path):
     assert_resumes_exactly(train, tmp_path, crashes=[1, 3, 6, 7, 10, 13])
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_enumerate_counts_on_wherever_it_was_made(name, tmp_path, capfd):
+    assert_resumes_exactly(COUNTED[name], tmp_path, crashes=[1, 8])
+    assert "starts again" not in capfd.readouterr().err
+
+
+def test_an_enumerate_that_may_not_count_batches_is_named(tmp_path, capfd):
+    assert_resumes_exactly(making_up_for_the_count, tmp_path, crashes=[2])
+    assert "from batch 2, but an `enumerate` around it starts again" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("name", WRAPPED)

@@ -1,77 +1,61 @@
 """Makes `for i, batch in enumerate(loader)` count on from where it was.
 
-Scripts step their optimizer at every fourth `i`, or warm up by it. Python's `enumerate` has no
-setter, and cannot be stepped behind a progress bar that is running. So while a resumed script finds
-its way back to its batch, that name gives a subclass whose count can be moved.
+Scripts step their optimizer at every fourth `i`, or warm up by it. The count is moved only where
+each item is known to be one batch. Behind anything else a script may make up for the count itself.
 """
 
-import builtins
+import ast
 import gc
-import re
-import threading
-from collections.abc import Iterable
+from types import GeneratorType
 from typing import Any
 
-from abreast._report import script_line
-from abreast._resume.loaders import Batches, Loaders
-
-_BUILTIN: Any = enumerate
-
-
-class Counting(enumerate[Any]):
-    def __new__(cls, iterable: Iterable[Any], start: int = 0) -> "Counting":
-        self = super().__new__(cls, iterable, start)
-        self.may_move = _may_move(start)
-        return self
-
-    may_move: bool
-    skipped = 0
-
-    def __next__(self) -> tuple[int, Any]:
-        asking = vars(_thread).setdefault("asking", [])
-        asking.append(self)
-        try:
-            count, item = super().__next__()
-        finally:
-            asking.pop()
-        return count + self.skipped, item
+from abreast._compat.cpython import move_count
+from abreast._report import note, script_frame, script_line
+from abreast._resume import source
+from abreast._resume.checks import WRAP_IT
+from abreast._resume.checks.readers import may_read
+from abreast._resume.winding import WrappedPass
 
 
-_thread = threading.local()
-
-
-def stand_in() -> None:
-    if builtins.enumerate is _BUILTIN:
-        vars(builtins)["enumerate"] = Counting
-
-
-def stand_down() -> None:
-    if builtins.enumerate is Counting:
-        vars(builtins)["enumerate"] = _BUILTIN
-
-
-def wind_forward(batches: Batches | None, count: int, loaders: Loaders) -> None:
+def wind_forward(batches: object, count: int) -> None:
     """Called while the script's loop asks `batches` for its first after `count` others."""
-    asking = vars(_thread).get("asking", ())
-    for counter in asking:
-        counter.skipped = count if counter.may_move else 0
-    if asking or not (batches and count):
-        return
-    # The script may have had Python's own under another name. That one is stepped, with blanks.
-    holders = gc.get_referrers(batches)
-    if tuples := [each for each in holders if type(each) is tuple]:
-        holders += gc.get_referrers(*gc.get_referrers(*tuples))  # Through a `zip`.
-    for each in [each for each in holders if type(each) is _BUILTIN]:
-        source, start = each.__reduce__()[1]
-        parts = source.__reduce__()[1] if type(source) is zip else (source,)
-        if all(type(part) is Batches for part in parts) and batches in parts and _may_move(start):
-            with loaders.read_through(lambda *_: None):
-                for _ in range(count):
-                    next(each)
+    for counter in [each for each in gc.get_objects() if type(each) is enumerate]:
+        start, counts_batches = _arguments(counter)[1], _hands_on(counter, batches)
+        if not (counts_batches or may_read(counter, batches)):
+            continue
+        if start not in (0, 1) or (start == count == 1 and _starts_from_saved_count()):
+            continue  # That is the script's own way to count on.
+        if not (counts_batches and move_count(counter, count)):
+            note(
+                f"{script_line()} goes on from batch {count}, but an `enumerate` around it starts "
+                f"again; it is unchecked whether that matters later. If training depends on it, "
+                f"{WRAP_IT}",
+                key=object(),
+            )
 
 
-def _may_move(start: int) -> bool:
-    """Any other start is the script's own way to count on, and a saved count may be 1 too."""
-    return start == 0 or (
-        start == 1 and not re.search(r"enumerate\(.*,.*(\.step\b|\[)", script_line())
-    )
+def _arguments(reader: Any) -> Any:
+    return reader.__reduce__()[1]
+
+
+def _hands_on(reader: object, batches: object) -> bool:
+    """Whether each item of `reader` is one item of `batches`."""
+    if reader is batches:
+        return True
+    if type(reader) is WrappedPass:
+        return _hands_on(reader.followed, batches)
+    if type(reader) in (enumerate, zip):
+        return any(_hands_on(each, batches) for each in _arguments(reader))
+    # A progress bar is a generator, and if it is running then it is what asks for the batch.
+    if type(reader) is not GeneratorType or not (reader.gi_running and reader.gi_frame):
+        return False
+    return str(reader.gi_frame.f_globals.get("__name__")).startswith(("tqdm.", "rich."))
+
+
+def _starts_from_saved_count() -> bool:
+    """Tells `enumerate(loader, run.step)` after one step from `enumerate(loader, 1)`."""
+    frame = script_frame()
+    call = frame and source.nearest_call(frame, "enumerate")
+    starts = [*call.args[1:], *call.keywords] if call else []
+    nodes = (node for start in starts for node in ast.walk(start))
+    return any(type(node) is ast.Subscript or getattr(node, "attr", "") == "step" for node in nodes)

@@ -19,13 +19,12 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from abreast._intercept import Begin, iterates_as_dataloader
 from abreast._report import note, script_frame
 from abreast._resume import generators, iterators
+from abreast._resume.checks.cycles import Activity, Cache
 from abreast._resume.journal import Journal
 from abreast._resume.position import Position, has_state
 
@@ -39,8 +38,8 @@ class Pass:
         self.position = Position()
         self.epoch = cursor.epoch
         self.open = True
-        self.has_skipped = False
-        self.first: weakref.ref[Tensor] | None = None
+        self.skipped = 0
+        self.cache = Cache(cursor.activity)
         frame = script_frame()
         self.in_generator = bool(frame and frame.f_code.co_flags & inspect.CO_GENERATOR)
 
@@ -50,35 +49,37 @@ class Pass:
     def __next__(self) -> Any:
         if self.epoch != self.cursor.epoch:
             self.cursor.spans_epochs = True
+        self.cache.ask()
         try:
             batch = next(self.source)
         except StopIteration:
-            self.cursor.has_ended_a_part |= self.open and self.has_skipped
+            if self.open and self.skipped:
+                self.cursor.ended_part = self.cache
+                if self.position.batches == self.skipped and self.cache.may_be_empty():
+                    self.cursor.begin_again(self)
+                    return next(self)
             self.open = False
             raise
         except Exception:
             self.position.batches += 1  # A script that goes on will not be given this one again.
             raise
-        if not self.position.batches:
-            tensors = (leaf for leaf in tree_leaves(batch) if type(leaf) is Tensor)
-            self.first = next(map(weakref.ref, tensors), None)
+        self.cache.give(batch)
         self.position.batches += 1
         return batch
 
 
 class Cursor:
-    def __init__(self, name: str, loader: Any, frame: FrameType | None) -> None:
-        self.name, self.loader = name, loader
+    def __init__(self, name: str, loader: Any, frame: FrameType | None, activity: Activity) -> None:
+        self.name, self.loader, self.activity = name, loader, activity
         self.epoch: int | None = None
         """The epoch that the script is in; the run keeps it up to date."""
         self.spans_epochs = False
         """Whether the script has been seen to carry a pass over from one epoch to the next."""
         self.used = False
         """Whether this worker has done any loading."""
-        self.was_kept = False
-        """Whether the script still held the first batch of the pass that has been taken up."""
-        self.has_ended_a_part = False
-        """Whether a pass has just ended that was taken up in its middle."""
+        self.ended_part: Cache | None = None
+        """Set when a pass ends that was taken up in its middle."""
+        self._was_cached: bool | None = False
         self.generators = self._find_generators()
         self._frame = frame
         self._passes: list[weakref.ref[Pass]] = []
@@ -120,6 +121,11 @@ class Cursor:
             self._rejoin(new, resumed)
         self._passes = [weakref.ref(each) for each in (*earlier, new)]
         return new
+
+    def begin_again(self, ended: Pass) -> None:
+        """Gives a whole pass to a cycle that has been left with no batch, and would spin."""
+        ended.skipped = 0
+        self._open(ended, self._fresh_position())
 
     def _open_passes(self) -> list[Pass]:
         return [each for ref in self._passes if (each := ref()) is not None and each.open]
@@ -167,7 +173,7 @@ class Cursor:
 
     def _rejoin(self, opened: Pass, saved: Position) -> None:
         position = self._fitted(saved)
-        opened.has_skipped = position.batches > 0
+        opened.skipped, opened.cache = position.batches, Cache(self.activity, self._was_cached)
         # The replay draws, but the draws were made before and must not count twice.
         everything = generators.of_script(self._frame)
         everything.update(self.generators)
@@ -227,8 +233,7 @@ class Cursor:
             stream = self._stream()
             if not self._process_count and position["batches"] and has_state(stream):
                 position["streams"] = {0: copy.deepcopy(stream.state_dict())}
-            is_held = current.first is not None and current.first() is not None
-            state["is_kept"] = is_held and position["batches"] > 2
+            state["is_cached"] = current.cache.is_found
             state["older_passes"] = len(passes) - 1
             # Whether the script, started again, will ask for this pass in order to go on with it.
             state["goes_on"] = (
@@ -251,7 +256,7 @@ class Cursor:
         if state["pass"] is None:
             return
         position = Position(**Position(**state["pass"]).to_state())  # The state stays as it is.
-        self.was_kept = state.get("is_kept", False)
+        self._was_cached = state.get("is_cached", False)
         held = self._open_passes()[state["older_passes"] :]
         if held and not next_pass:
             self._rejoin(held[0], position)

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from abreast._intercept import Begin, intercept
 from abreast._report import script_frame
 from abreast._resume import generators
-from abreast._resume.checks.passes import warn_if_cycled
+from abreast._resume.checks.cycles import Activity, warn_if_cycled
 from abreast._resume.cursor import Cursor
 from abreast._resume.team import Team
 
@@ -65,9 +65,9 @@ Reader = Callable[[Batches, Callable[[], Any]], Any]
 
 
 class Loaders:
-    def __init__(self, team: Team, frame: FrameType | None) -> None:
+    def __init__(self, team: Team, frame: FrameType | None, activity: Activity) -> None:
         self.cursors: dict[str, Cursor] = {}
-        self._team, self._frame = team, frame
+        self._team, self._frame, self._activity = team, frame, activity
         self._loaders: dict[str, Any] = {}
         self._first_begun: weakref.ref[Batches] | None = None
         self._undo: list[Callable[[], None]] = []
@@ -82,7 +82,7 @@ class Loaders:
         source = getattr(loader, "_abreast_source", loader)
         if any(cursor.loader is source for cursor in self.cursors.values()):
             return
-        cursor = self.cursors[name] = Cursor(name, source, self._frame)
+        cursor = self.cursors[name] = Cursor(name, source, self._frame, self._activity)
         if source is not loader:
             self._fronted.append(name)
 
@@ -105,12 +105,13 @@ class Loaders:
             batch = next(source, batches)
             if batches.name in self._fronted:
                 self.share()
-            if batch is not batches:
-                return batch
-            if (cursor := self.cursors[batches.name]).has_ended_a_part:
-                cursor.has_ended_a_part = False
-                warn_if_cycled(batches, batches.name.removeprefix("script."), cursor.was_kept)
-            raise StopIteration
+            cursor = self.cursors[batches.name]
+            if cache := cursor.ended_part:
+                cursor.ended_part = None
+                warn_if_cycled(batches, batches.name.removeprefix("script."), bool(cache.is_found))
+            if batch is batches:
+                raise StopIteration
+            return batch
 
         if threading.get_ident() != self._thread:
             self.read_by_threads.add(batches.name)

@@ -89,7 +89,6 @@ class Loop:
             self._enter()  # There is no loop to wait for.
         elif epoch is None:
             self._state.keep_objects()  # Nothing will tell where the script's own epoch begins.
-            counters.stand_in()
 
     def epochs(self, count: int) -> Iterator[int]:
         self._check_open()
@@ -115,8 +114,6 @@ class Loop:
             while self.epoch < count:
                 self._laps, self._in_epoch = [], True
                 self._state.begin_epoch(self._loader)
-                if self._state.awaited:
-                    counters.stand_in()
                 yield self.epoch
                 self._end_epoch(last=self.epoch + 1 == count)
         finally:
@@ -131,7 +128,6 @@ class Loop:
         if not self.closed:
             self._in_epoch = False
             self._saver.stop.release()
-            counters.stand_down()
 
     def leave(self) -> None:
         """The script leaves an epoch by `break` or `return`.
@@ -163,7 +159,6 @@ class Loop:
             self._rejoined(place)
 
     def _rejoined(self, place: Place, batches: Batches | None = None) -> None:
-        counters.stand_down()
         mid_pass = place["mid_pass"]
         skipped = mid_pass["batches"] if mid_pass and not mid_pass.get("wound") else 0
         self._passes.rejoin(
@@ -184,7 +179,6 @@ class Loop:
         self._in_epoch = False
         self._saver.stop.listen()
         self._state.give_up_waiting()
-        counters.stand_down()
         self._leave(self._laps)
         trained = [lap for lap in self._laps if lap.steps]
         if not trained:
@@ -297,7 +291,6 @@ class Loop:
         if mid_pass and (wound := mid_pass.get("wound")):
             lap.batches = lap.steps = mid_pass["batches"]
             winder = lap.winder and lap.winder()
-            counters.stand_down()
             if winder and (found := winder.wind(wound, lap.batches)) < lap.batches:
                 warn(f"`run.batches` had given {lap.batches} items, and now ends after {found}")
             self._state.catch_up(wound["replayed"] if winder else ())
@@ -305,7 +298,8 @@ class Loop:
         self._reading.begin_pass(mid_pass and mid_pass.get("reading"))
         if place:
             batches = lap.iterator() if lap.iterator else None
-            counters.wind_forward(batches, lap.batches, self._state.loaders)
+            if batches and lap.batches:
+                counters.wind_forward(batches, lap.batches)
             self._rejoined(place, batches)
         self._overruns.begin_pass()
         lap.limits, lap.activity = self._overruns.limits(), self._state.objects.weights.activity()

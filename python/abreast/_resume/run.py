@@ -11,7 +11,7 @@ from abreast._errors import AbreastError
 from abreast._native.store import PROGRESS, Schedule
 from abreast._place import place
 from abreast._report import note
-from abreast._resume import counters, source
+from abreast._resume import source
 from abreast._resume.checks import intent, origin
 from abreast._resume.checks.overruns import Overruns
 from abreast._resume.checks.receipt import Receipt, checks_a_step
@@ -47,7 +47,8 @@ class Run:
         driver = "loader" if "loader" in loaders else next(iter(loaders), None)
         fronts = {name: getattr(each, "_abreast_original", each) for name, each in loaders.items()}
         settings, began = intent.settings(frame, fronts), origin.take(frame, fronts)
-        self._state = RunState(Objects(parts, frame), Loaders(team, frame), began)
+        objects = Objects(parts, frame)
+        self._state = RunState(objects, Loaders(team, frame, objects.weights.activity), began)
         files = Folder(folder, keep, team)
         self._receipt = Receipt(self._state, settings, files.note if team.leads else None)
         self._saver = Saver(files, schedule, team, self._receipt)
@@ -135,7 +136,6 @@ class Run:
                 "the `loader`"
             )
         self._loop.closed, self._loop.held = True, None
-        counters.stand_down()
         self._state.loaders.release()
         self._state.objects.release()
         self._saver.close(has_failed=has_failed)
@@ -143,6 +143,5 @@ class Run:
     def _abandon(self) -> None:
         """In a forked child, which must neither save, nor hold the lock, nor swallow SIGTERM."""
         self._loop.closed = True
-        counters.stand_down()
         self._saver.folder.abandon()
         self._saver.stop.release()

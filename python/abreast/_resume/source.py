@@ -56,6 +56,17 @@ def called(node: ast.AST) -> str | None:
     return getattr(function, "id", None) or getattr(function, "attr", None)
 
 
+def nearest_call(frame: FrameType, name: str) -> ast.Call | None:
+    """The call of `name` in the head of the frame's loop, or else the last one above its line."""
+    around, line = statements_around(frame), frame.f_lineno or 0
+    if around and isinstance(around[-1], ast.For):
+        line = around[-1].iter.end_lineno or line
+    tree = _tree("".join(linecache.getlines(frame.f_code.co_filename)))
+    calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
+    above = (call for call in calls if called(call) == name and call.lineno <= line)
+    return max(above, key=lambda call: call.lineno, default=None)
+
+
 def has(node: ast.AST, *kinds: type) -> bool:
     return any(isinstance(each, kinds) for each in ast.walk(node))
 

@@ -12,14 +12,13 @@ from functools import partial
 from types import GeneratorType
 from typing import Any, Generic, TypedDict, TypeVar, cast
 
-from abreast._resume.counters import Counting
 from abreast._resume.generators import Generators
 from abreast._resume.journal import Entry, Journal
 from abreast._resume.loaders import Batches, Loaders
 
 T = TypeVar("T")
 
-_BLIND = {zip, enumerate, Counting, itertools.islice, itertools.chain, itertools.zip_longest}
+_BLIND = {zip, enumerate, itertools.islice, itertools.chain, itertools.zip_longest}
 _BLIND |= {tuple, type(iter(())), getattr(itertools, "batched", tuple)}
 _INERT = (int, type, type(None), range, type(iter(range(0))), itertools.count)
 
@@ -48,27 +47,27 @@ class Wrapped(Generic[T]):
         return True
 
     def __iter__(self) -> Iterator[T]:
-        return self._own or _Pass(iter(self._iterable), self._follow)
+        return self._own or WrappedPass(iter(self._iterable), self._follow)
 
     def __next__(self) -> T:
         self._own = iter(self)
         return next(self._own)
 
 
-class _Pass(Generic[T]):
+class WrappedPass(Generic[T]):
     """It is followed from its first item on, as only then is it known which epoch it is in."""
 
     def __init__(self, source: Iterator[T], follow: Callable[[Iterator[T]], Iterator[T]]) -> None:
         self._source, self._follow = source, follow
-        self._followed: Iterator[T] | None = None
+        self.followed: Iterator[T] | None = None
 
-    def __iter__(self) -> "_Pass[T]":
+    def __iter__(self) -> "WrappedPass[T]":
         return self
 
     def __next__(self) -> T:
-        if self._followed is None:
-            self._followed = self._follow(self._source)
-        return next(self._followed)
+        if self.followed is None:
+            self.followed = self._follow(self._source)
+        return next(self.followed)
 
 
 class Winder:
@@ -150,8 +149,6 @@ def _unread_loaders(source: object, loaders: Loaders) -> tuple[dict[str, int | N
             found.append((each.name, id(each)))
         elif name := loaders.name_of(each):
             found.append((name, None))
-        elif type(each) is Counting:
-            left += [part for part in gc.get_referents(each) if isinstance(part, Iterator)]
         elif type(each) in _BLIND:
             left += gc.get_referents(each)
         elif (shown := _behind_progress_bar(each)) is not None:

@@ -1,18 +1,15 @@
 """Compares the pass that was interrupted with those before and after it.
 
 Whatever ends passes early by a count of its own lets that one run on, by as many batches as were
-skipped. And `itertools.cycle` repeats only the part of a pass that it has seen.
+skipped.
 """
 
-import gc
-import inspect
 import itertools
 from dataclasses import dataclass
-from types import GeneratorType
-from typing import Any
 
-from abreast._report import script_frame, script_line
+from abreast._report import script_line
 from abreast._resume.checks import WRAP_IT, warn
+from abreast._resume.checks.readers import is_read_by
 
 
 @dataclass
@@ -35,7 +32,7 @@ class Passes:
     def rejoin(self, lengths: list[int | None], skipped: int, batches: object) -> None:
         self.lengths, self._interrupted = lengths, None
         if skipped and None not in lengths:
-            is_sliced = _is_read_by(itertools.islice, batches)
+            is_sliced = is_read_by(itertools.islice, batches)
             self._interrupted = _Interrupted(
                 skipped, script_line(), is_sliced, lengths, bool(lengths)
             )
@@ -70,27 +67,3 @@ class Passes:
 
     def excuse(self) -> None:
         self._interrupted = None
-
-
-def warn_if_cycled(batches: object, name: str, was_kept: bool) -> None:
-    """A pass that began in its middle has ended. A generator that kept its batches is a cycle."""
-    frame = script_frame()
-    is_hoarded = was_kept and frame and frame.f_code.co_flags & inspect.CO_GENERATOR
-    if is_hoarded or _is_read_by(itertools.cycle, batches):
-        warn(
-            f"a cycle over `{name}` lacks its batches from before the stop, and repeats only the "
-            f"others\n  at {script_line()}\nhint: {WRAP_IT}, the cycle too"
-        )
-
-
-def _is_read_by(kind: type, iterator: object) -> bool:
-    return any(_reads(each, iterator, 6) for each in gc.get_objects() if type(each) is kind)
-
-
-def _reads(reader: Any, iterator: object, depth: int) -> bool:
-    """A generator that is running is one through which the script now asks for a batch."""
-    if reader is iterator or (type(reader) is GeneratorType and reader.gi_running):
-        return True
-    inner = gc.get_referents(reader) if depth else ()
-    leading_on = (each for each in inner if type(each) is tuple or hasattr(type(each), "__next__"))
-    return any(_reads(each, iterator, depth - 1) for each in leading_on)
