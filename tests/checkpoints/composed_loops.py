@@ -1,6 +1,6 @@
 """Training loops composed of seeded parts, each stopped at some step and then resumed.
 
-Usage: composed_loops.py FOLDER CASES STOP_COUNTS PHASE... A phase takes the cases that fall to its
+Usage: composed_loops.py FOLDER SEEDS STOP_COUNTS PHASE... A phase takes the cases that fall to its
 number of workers. `plain` trains without abreast, `stop` leaves checkpoints, and `resume` goes on.
 """
 
@@ -217,14 +217,14 @@ def attempt(case, folder, stop=None):
     return {"weights": weights, "said": said.getvalue()}
 
 
-def main(folder, cases, stop_counts, *phases):
+def main(folder, seeds, stop_counts, *phases):
     Job(Case.draw(0, [1])).train()
     gc.freeze()  # All is imported, so searches of the heap are quick from here on.
-    drawn = [Case.draw(seed, json.loads(stop_counts)) for seed in range(int(cases))]
+    drawn = {seed: Case.draw(seed, json.loads(stop_counts)) for seed in json.loads(seeds)}
     workers = abreast.workers()
     for phase in phases:
         results = {}
-        for seed, case in enumerate(drawn):
+        for seed, case in drawn.items():
             if phase == "plain":
                 results[seed] = {"weights": Job(case).train()}
             elif phase == "stop" and case.stop_on == workers:

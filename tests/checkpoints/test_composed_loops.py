@@ -7,6 +7,8 @@ import composed_loops
 import pytest
 from launch import on_workers, plain
 
+CASES_A_LAUNCH = 400
+
 
 def results(folder, phase):
     files = folder.glob(f"{phase}-*.json")
@@ -26,10 +28,10 @@ def verdict(case, expected, stopped, resumed):
     return "warned" if "warning" in said else "unchecked" if "unchecked" in said else "SILENT"
 
 
-def judge(folder, cases, stop_counts):
+def judge(folder, seeds, stop_counts):
     plain_, stopped, resumed = (results(folder, each) for each in ("plain", "stop", "resume"))
     counts, faults = Counter(), []
-    for seed in range(cases):
+    for seed in seeds:
         case = composed_loops.Case.draw(seed, stop_counts)
         counts[word := verdict(case, plain_[seed], stopped[seed], resumed[seed])] += 1
         if word.isupper():
@@ -37,22 +39,19 @@ def judge(folder, cases, stop_counts):
     return counts, faults
 
 
-@pytest.mark.parametrize(
-    ("cases", "stop_counts"),
-    [
-        pytest.param(40, [1], marks=pytest.mark.slow),
-        pytest.param(2000, [1, 2, 3], marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
-    ],
-)
-def test_no_composed_loop_is_silently_different(cases, stop_counts, tmp_path):
-    words = composed_loops.__file__, tmp_path, cases, stop_counts
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("first", range(0, 2000, CASES_A_LAUNCH))
+def test_none_of_2000_composed_loops_is_silently_different(first, tmp_path):
+    seeds, stop_counts = list(range(first, first + CASES_A_LAUNCH)), [1, 2, 3]
+    words = composed_loops.__file__, tmp_path, seeds, stop_counts
     for count in stop_counts[1:]:
         on_workers(count, *words, "stop", flags=["--seed", 1], timeout=1800)
     plain(*words, "plain", "stop", "resume", timeout=1800)
     for count in (2, 3):
         on_workers(count, *words, "resume", flags=["--seed", 1], timeout=1800)
 
-    counts, faults = judge(tmp_path, cases, stop_counts)
+    counts, faults = judge(tmp_path, seeds, stop_counts)
     print(dict(counts))
     assert not faults, "\n".join(faults[:20])
-    assert counts["exact"] > cases / 2 and counts["warned"] > cases / 30
+    assert counts["exact"] > len(seeds) / 2 and counts["warned"] > len(seeds) / 30
