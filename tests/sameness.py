@@ -16,6 +16,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import launch
 
@@ -113,6 +114,35 @@ def distance(want, got):
     return max(gaps)
 
 
+def compiled(case):
+    """For a case that compiles. Its plain side's graphs go to the backend as they are."""
+
+    def run(wrap):
+        import torch._dynamo
+        from abreast import _report
+        from abreast._engine.compiled import graph
+
+        torch._dynamo.reset()
+        _report._said.clear()  # Each line is told once a run, and many cases have the same.
+        with mock.patch.object(graph, "_divides", lambda: wrap.is_parallel):
+            return case(wrap)
+
+    run.counts_work = False  # Dynamo compiles nothing under a dispatch mode.
+    return run
+
+
+def with_every_model_compiled(case, backend):
+    def run(wrap):
+        def model(module, **options):
+            module = wrap.model(module, **options)
+            module.compile(backend=backend)
+            return module
+
+        return case(SimpleNamespace(**{**vars(wrap), "model": model}))
+
+    return compiled(run)
+
+
 def outcome_of(case, options, is_unedited=False):
     import abreast
     from abreast._engine import peers
@@ -151,6 +181,7 @@ def main():
     parser.add_argument("--into", type=Path)
     parser.add_argument("--max-rows", type=int)
     parser.add_argument("--unedited", action="store_true", help="wrap nothing")
+    parser.add_argument("--compile", metavar="BACKEND", help="compile every model")
     parser.add_argument("files", nargs="+")
     given = parser.parse_args()
     folder, options = given.into, {"max_rows": given.max_rows} if given.max_rows else {}
@@ -165,6 +196,8 @@ def main():
         spec.loader.exec_module(module)
         for name in chosen.split(",") if chosen else case_names(path):
             case = getattr(module, f"case_{name}", None) or module.run
+            if given.compile:
+                case = with_every_model_compiled(case, given.compile)
             result = results[name] = outcome_of(case, options, given.unedited)
             if "error" in result:
                 print(f"{name:28} {result['error']}")

@@ -3,23 +3,13 @@
 import abreast
 import torch
 import torch.nn.functional as F
-from abreast import _report
+from sameness import compiled
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 
 torch.set_default_dtype(torch.float64)
 AOT = {"backend": "aot_eager"}
-
-
-def compiled(case):
-    def run(wrap):
-        torch._dynamo.reset()
-        _report._said.clear()  # Each line is told once a run, and many cases have the same.
-        return case(wrap)
-
-    run.counts_work = False  # Dynamo compiles nothing under a dispatch mode.
-    return run
 
 
 def train(model, forward, batches, loss_of=lambda out: out.square().mean()):

@@ -1,7 +1,8 @@
 """Cases for torch's default backend, which needs a C++ compiler and takes a while."""
 
 import torch
-from compiled_cases import compiled, mlp, rows, train
+from compiled_cases import mlp, rows, train
+from sameness import compiled
 from torch import nn
 
 

@@ -26,6 +26,11 @@ impl Method {
         Self { dispatcher, name, stock, func }
     }
 
+    #[getter(__name__)]
+    fn name(&self) -> &Py<PyString> {
+        &self.name
+    }
+
     fn __get__<'py>(
         this: &Bound<'py, Self>,
         share: Option<&Object<'py>>,

@@ -11,7 +11,8 @@ from functools import partial
 import torch
 
 from abreast._board import Activity, showing
-from abreast._engine.grads import backward, functions, stand_ins
+from abreast._engine.grads import backward, stand_ins
+from abreast._engine.grads.functions import apply_late
 from abreast._engine.ops import dispatch, opening
 from abreast._engine.tensor.share import Share
 from abreast._report import note
@@ -19,7 +20,7 @@ from abreast._report import note
 _PACKAGES = "_engine", "_compat", "_transport", "_record", "_tensors"
 _ENTRANCES = (
     *(dispatch.plan, dispatch.table_for, stand_ins.stand_in, backward.run),
-    *(opening.catch, opening.run_body, opening.run_parts, functions.apply_late),
+    *(opening.catch, opening.run_body, opening.run_parts, apply_late),
 )
 
 

@@ -188,14 +188,17 @@ class Builder:
         return self.call(collectives.total, term, tag)
 
     def finish(self, outputs: Sequence[Proxy], is_kept: Callable[[fx.Node], bool]) -> None:
-        """The numbers come first among the inputs, then dynamo's tensors, then the feeds."""
         self.graph.output(self.tracer.create_arg(tuple(outputs)))
         self.graph.eliminate_dead_code(is_kept)
         for feed in [feed for feed, proxy in self.feeds.items() if not proxy.node.users]:
             self.graph.erase_node(self.feeds.pop(feed).node)
+
+    def with_inputs_in_order(self) -> fx.Graph:
+        """The numbers, of which no more may be asked for, then dynamo's tensors, then the feeds."""
         for proxy in reversed([*self.symbols.values(), *self.inputs, *self.feeds.values()]):
             if (first := next(iter(self.graph.nodes))) is not proxy.node:
                 first.prepend(proxy.node)
+        return self.graph
 
 
 def in_order(tensor: Proxy, order: list[int], change: Callable[[Proxy], Proxy]) -> Proxy:

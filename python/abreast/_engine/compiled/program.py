@@ -228,7 +228,7 @@ def _finish(rewriter: Rewriter, groups: list[list[fx.Node]]) -> Program:
     if not all(node in local for node in diverging):
         raise Unfit("local batch norm has running statistics that are no buffers")
     return Program(
-        build.graph,
+        build.with_inputs_in_order(),
         build.modules,
         list(build.symbols),
         {symbol: axis for axis, symbol in build.own_rows.items()},
