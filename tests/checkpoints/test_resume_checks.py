@@ -67,6 +67,16 @@ def test_the_line_that_announces_a_resume_says_if_it_is_unchecked(said):
     assert "at step 8, epoch 1; unchecked" in said(usual, stop=8)
 
 
+def test_so_it_does_if_batches_were_read_after_the_checkpoint_but_none_trained_on(said):
+    def in_pairs(job):
+        for _ in job.resume().epochs(3):
+            batches = iter(job.loader)
+            for pair in zip(batches, batches, strict=True):
+                job.step(torch.cat(pair))
+
+    assert "at step 8, epoch 1; unchecked" in said(in_pairs, stop=4)
+
+
 def test_an_exact_resume_says_one_line(said):
     assert said(usual).endswith("step-00000008` at step 8, epoch 1\n")
 

@@ -210,7 +210,9 @@ class Receipt:
 
 
 def checks_a_step(entries: list[Entry]) -> bool:
-    return any(entry["step"] > entries[0]["step"] for entry in entries)
+    """Whether it shows any training. A step may take several batches, and be cut short."""
+    weights = {repr(entry["weights"]) for entry in entries if "weights" in entry}
+    return len(weights) > 1 or any(entry["updates"] for entry in entries)
 
 
 def _counts() -> Entry:
