@@ -82,7 +82,7 @@ def meet(
         try:
             if rank and (_state.is_spoilt or not place().is_known) and ledger.has_ended(0):
                 raise WorkerLost("worker 0 has ended, and what it has written may be incomplete")
-            if rank and gathers and not place().is_known:
+            if rank and gathers and actor is None and not place().is_known:
                 for hook in on_straying:
                     hook()
             with alone():
