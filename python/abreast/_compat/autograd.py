@@ -47,7 +47,7 @@ def with_history(leaf: Tensor) -> Tensor:
 
 def will_run(node: Any) -> bool:
     """Whether the running backward is going to reach it."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def run_last(node: Any) -> None:

@@ -96,7 +96,7 @@ class Compiled(NamedTuple):
 def compile_symbolically(
     backend: Backend, gm: fx.GraphModule, examples: Sequence[Example], numbers: Numbers
 ) -> Compiled:
-    """Compiles a graph that takes the numbers and then the tensors, as dynamo would have it done."""
+    """Compiles a graph that takes the numbers and then the tensors, as dynamo would."""
     sizes = ShapeEnv()
     mode = FakeTensorMode(shape_env=sizes)
     symbols: dict[sympy.Symbol, Any] = {}
@@ -116,7 +116,7 @@ def compile_symbolically(
         inputs = [*symbols.values(), *map(blank, examples)]
     are_static = [False] * len(symbols) + [example.is_static for example in examples]
     for node, is_static in zip(gm.graph.find_nodes(op="placeholder"), are_static, strict=True):
-        node._dynamo_source = None  # type: ignore[attr-defined]
+        node._dynamo_source = None
         node.meta["tensor_dict"] = {"_dynamo_static_input_type": is_static and "unguarded"}
     gm._param_name_to_source = {}  # type: ignore[assignment]
     with tracing(TracingContext(mode)):

@@ -87,6 +87,12 @@ def has_node_hooks(module: nn.Module) -> bool:
     return module._is_full_backward_hook is False and bool(module._backward_hooks)
 
 
+def is_never_compiled(module: nn.Module) -> bool:
+    """Dynamo starts no graph in torch's own layers, though it may in their hooks."""
+    is_stock = getattr(module.forward, "__module__", "").startswith("torch.nn.modules.")
+    return is_stock and not (module._forward_hooks or module._forward_pre_hooks or module._modules)
+
+
 def stop_if_loading(thing: object) -> None:
     """Asked to stop, a DataLoader's processes remove their temporary files."""
     if issubclass(type(thing), _MultiProcessingDataLoaderIter):

@@ -3,7 +3,7 @@
 Dynamo traces at whole shapes, as it does in the plain script, so its guards and side effects are
 right as they are. Each graph that it hands to the backend becomes a `graph.Graph`, which is the
 boundary of a call. `tracing` takes it down to ATen operations, `rewriting` turns those into a
-`program` for this worker's rows with `collectives` in it, and `rows` has that compiled, and runs it.
+`program` for this worker's rows with `collectives` in it, and `rows` has that compiled and run.
 """
 
 from functools import partial

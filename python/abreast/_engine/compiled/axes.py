@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 from torch import SymInt, Tensor
@@ -12,7 +12,7 @@ from abreast._engine.ops.operation import Kwargs
 from abreast._engine.tensor.layout import Ints, Layout
 from abreast._engine.world import world
 
-Size = sympy.Expr
+Size: TypeAlias = sympy.Expr
 ONE = sympy.Integer(1)
 
 RESHAPES = {"view", "_unsafe_view", "squeeze", "squeeze_", "unsqueeze", "unsqueeze_"}
@@ -72,9 +72,9 @@ class Cut(NamedTuple):
         blocks = sympy.Integer(layout.blocks)
         rows = quotient(size, blocks) or sympy.Integer(sum(layout.counts))
         if rows.is_Integer:
-            unit = math.gcd(*layout.counts)
-            counts = tuple(count // unit for count in layout.counts)
-            return cls(layout.dim, blocks, Axis(rows / unit, counts), sympy.Integer(unit))
+            common = math.gcd(*layout.counts)
+            counts = tuple(count // common for count in layout.counts)
+            return cls(layout.dim, blocks, Axis(rows / common, counts), sympy.Integer(common))
         for factor in (rows, *sorted(rows.free_symbols, key=str)):
             if unit := quotient(rows, factor):
                 cut = cls(layout.dim, blocks, Axis(factor), unit)

@@ -46,7 +46,7 @@ def with_cuts(gm: fx.GraphModule) -> tuple[fx.GraphModule, bool]:
     copy = fx.GraphModule(gm, graph)
     copy.meta.update(gm.meta)
     for name in dict.fromkeys(bodies):
-        body, has_any = with_cuts(gm.get_submodule(name))
+        body, has_any = with_cuts(gm.get_submodule(name))  # type: ignore[arg-type]
         copy.set_submodule(name, body)
         has_layers |= has_any
     return copy, has_layers

@@ -184,7 +184,7 @@ def _leaving(traced: Traced) -> tuple[list[fx.Node], list[fx.Node]]:
         if (source := _viewed(view)) and source not in views and _viewed(source):
             views.append(source)
     needed = (n for v in views for n in ([v.args[0]] if _is_in_place(v) else v.all_input_nodes))
-    returned = {*results, *needed} - {*views, *traced.inputs}  # type: ignore[misc]
+    returned: set[Any] = {*results, *needed} - {*views, *traced.inputs}
     return sorted(returned), sorted(views)
 
 
@@ -210,9 +210,9 @@ def _finish(rewriter: Rewriter, groups: list[list[fx.Node]]) -> Program:
         if isinstance(value := values[node], Value):
             like, write = value.like, traced.last_writes.get(memory_of(value.like))
             needs_grad = traced.require_grad[index]
-            if write and needs_grad and write.meta["has gradient"] and rewriter.may_cut:
-                if not value.is_cut:
-                    raise Unfit("it changes an input that is whole, and has a gradient")
+            is_changed = write and needs_grad and write.meta["has gradient"]
+            if is_changed and rewriter.may_cut and not value.is_cut:
+                raise Unfit("it changes an input that is whole, and has a gradient")
             is_narrowed = any(n.kwargs.get("dtype") is torch.float16 for n in node.users)
             order, cut = build.order(like), value.cut if value.is_cut else None
             inputs.append(Input(index, cut, order, write is not None, is_narrowed))

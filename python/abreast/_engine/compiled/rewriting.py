@@ -91,7 +91,8 @@ class Rewriter:
                 last.meta.update(tags)
 
     def _value(self, node: fx.Node) -> Any:
-        like, target = node.meta.get("val"), node.target
+        like: Any = node.meta.get("val")
+        target = node.target
         if node.op == "get_attr":
             found = operator.attrgetter(str(target))(self.traced.gm)
             is_tensor = isinstance(found, Tensor)

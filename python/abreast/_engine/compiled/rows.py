@@ -68,9 +68,13 @@ class Bound:
         gm.meta.update(meta)
         numbers = dict(zip(program.symbols, self.numbers, strict=True))
         salt = torch.compiler.config.patch(cache_key_tag=_cache_tag(gm))  # type: ignore[attr-defined]
-        with showing(Activity.ALONE), _as_traced(), salt:
-            with torch.set_grad_enabled(torch.is_grad_enabled()):
-                compiled = compiler.compile_symbolically(backend, gm, program.examples, numbers)
+        with (
+            showing(Activity.ALONE),
+            _as_traced(),
+            salt,
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            compiled = compiler.compile_symbolically(backend, gm, program.examples, numbers)
         program.compiled.append(compiled)
         self.run = compiled.run
 
@@ -142,7 +146,7 @@ class Bound:
         def result(node: fx.Node) -> Any:
             return values[node] if node in values else inputs[self.traced.inputs.index(node)]
 
-        return fx.map_arg(graph.find_nodes(op="output")[0].args[0], result)  # type: ignore[return-value]
+        return fx.map_arg(graph.find_nodes(op="output")[0].args[0], result)
 
 
 def _as_traced() -> Any:

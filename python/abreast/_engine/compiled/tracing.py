@@ -105,7 +105,7 @@ def trace(
     examples: Sequence[Any],
     decompositions: Mapping[Any, Any],
 ) -> Traced:
-    """Called as dynamo's backend. Raises `NotImplementedError` for what a share can't go through."""
+    """Called as dynamo's backend. Raises `NotImplementedError` for what a share can't pass."""
     if opaque := first_operator(gm, but_for=_UNDERSTOOD):
         raise NotImplementedError(f"a share can't be taken through `{opaque}`")
     if not all(is_ordinary(v) for v in examples if isinstance(v, Tensor)):
@@ -233,7 +233,7 @@ class _Tracer:
     def _with_its_backward(
         self, target: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        """A backward of the user's need not be linear, so it can't be run on terms of a gradient."""
+        """A user's backward need not be linear, so it can't be run on terms of a gradient."""
         tensors = tensors_among(args, kwargs)
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
         if not (inputs and torch.is_grad_enabled()):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._compat.dispatch import is_tracing
-from abreast._compat.modules import call_plainly, has_node_hooks
+from abreast._compat.modules import call_plainly, has_node_hooks, is_never_compiled
 from abreast._engine.explain import survey
 from abreast._engine.module import call, planning, sites
 from abreast._engine.module.marks import Marks, unmarked
@@ -24,6 +24,7 @@ from abreast._report import note, script_line
 
 _NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
 _NOT_ALL = "not all workers make that call, with the same batch, weights and generator"
+_LEFT_OUT = "is split, and runs uncompiled, because dynamo has given up on the code that calls it"
 _RUNS_WHOLE = {
     OTHER_THREAD: "it is made from another thread; those of the thread that ran `parallel` split",
     TRANSFORMED: "it is made under a `torch.func` transform; `torch.autograd.grad` would split",
@@ -51,12 +52,14 @@ class Boundary(Gate):
         return self
 
     def enter_compiled(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        # Dynamo is at work, and each of its graphs is a boundary. It leaves recurrent layers out.
-        if isinstance(module, nn.RNNBase):
-            return torch.compiler.disable(self.enter)(module, args, kwargs)
+        """Dynamo is at work, and each of its graphs is a boundary. This call is in none."""
         if self.stays_whole:
             return _run_whole(module, args, kwargs)
-        return call_plainly(module)(*args, **kwargs)
+        if not isinstance(module, nn.RNNBase):
+            if not (self.entry and is_never_compiled(module)):
+                return call_plainly(module)(*args, **kwargs)
+            note(f"{self.name} {_LEFT_OUT}", key=_LEFT_OUT)
+        return torch.compiler.disable(self.enter)(module, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Becomes None where a class copies or pickles it after all."""
