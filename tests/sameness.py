@@ -11,7 +11,10 @@ import contextlib
 import importlib.util
 import io
 import json
+import pickle
+import shutil
 import sys
+import tempfile
 import traceback
 from functools import partial
 from pathlib import Path
@@ -31,9 +34,9 @@ def case_names(path):
     return [name[5:] for name in names if name.startswith("case_")] or [Path(path).stem]
 
 
-def outcomes(workers, paths, folder, flags=()):
+def outcomes(workers, paths, folder, **options):
     """For each case, every worker's outcome."""
-    launch.on_workers(workers, __file__, "--into", folder, *paths, flags=flags)
+    launch.on_workers(workers, __file__, "--into", folder, *paths, **options)
     ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(workers)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
@@ -92,7 +95,10 @@ def _call(case, wrap):
 
     torch.manual_seed(0)
     values = case(wrap)
-    return {key: torch.as_tensor(v).detach().to_dense().clone() for key, v in values.items()}
+    dense = {key: torch.as_tensor(value).detach().to_dense() for key, value in values.items()}
+    return {
+        key: torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t) for key, t in dense.items()
+    }
 
 
 def distance(want, got):
@@ -121,10 +127,11 @@ def compiled(case):
         import torch._dynamo
         from abreast import _report
         from abreast._engine.compiled import graph
+        from abreast._place import is_alone
 
         torch._dynamo.reset()
         _report._said.clear()  # Each line is told once a run, and many cases have the same.
-        with mock.patch.object(graph, "_divides", lambda: wrap.is_parallel):
+        with mock.patch.object(graph, "_divides", lambda: not is_alone()):
             return case(wrap)
 
     run.counts_work = False  # Dynamo compiles nothing under a dispatch mode.
@@ -143,34 +150,77 @@ def with_every_model_compiled(case, backend):
     return compiled(run)
 
 
-def outcome_of(case, options, is_unedited=False):
+def _plain(options):
+    same = {"model": lambda model, **_: model, "loader": lambda loader: loader}
+    return SimpleNamespace(**same, is_parallel=False, in_chunks=bool(options))
+
+
+def _counts_work(case, options):
+    return getattr(case, "counts_work", True) and not options
+
+
+def reference_of(case, options):
+    try:
+        want = _call(case, _plain(options))
+        assert want, "the case returned nothing to compare"
+        return want, _count_work(case, _plain(options)) if _counts_work(case, options) else None
+    except Exception:
+        return f"in one process: {traceback.format_exc()}"
+
+
+def references(cases, options):
+    """By name. Each is made by the first worker to have time for it."""
     import abreast
     from abreast._engine import peers
     from abreast._place import alone
 
-    plain = SimpleNamespace(model=lambda m, **_: m, loader=lambda dl: dl, is_parallel=False)
-    parallel = SimpleNamespace(
-        model=partial(abreast.parallel, **options), loader=abreast.loader, is_parallel=True
-    )
-    plain.in_chunks = parallel.in_chunks = bool(options)
-    parallel, apart = (plain, alone) if is_unedited else (parallel, contextlib.nullcontext)
-    said = io.StringIO()
+    folder = Path(abreast.once(tempfile.mkdtemp))
+    with alone():
+        for name, case in cases.items():
+            with contextlib.suppress(FileExistsError):
+                (folder / name).mkdir()
+                (folder / name / "made").write_bytes(pickle.dumps(reference_of(case, options)))
+    peers.exchange(b"", "making the references")
+    with alone():
+        found = {name: pickle.loads((folder / name / "made").read_bytes()) for name in cases}
+    peers.exchange(b"", "reading them")
+    abreast.once(shutil.rmtree, folder)
+    return found
+
+
+def outcome_of(case, reference, options, is_unedited=False):
+    import abreast
+    from abreast._engine import peers
+
+    if isinstance(reference, str):
+        return {"error": reference}
+    (want, plain_work), parallel, said = reference, _plain(options), io.StringIO()
+    if not is_unedited:
+        parallel.model, parallel.loader = partial(abreast.parallel, **options), abreast.loader
+        parallel.is_parallel = True
     try:
-        with apart():
-            want = _call(case, plain)
-        assert want, "the case returned nothing to compare"
         peers.traffic.clear()
         with contextlib.redirect_stderr(said):
             gap, worst = distance(want, _call(case, parallel))
         outcome = {"gap": gap, "worst": worst, "tolerance": getattr(case, "tolerance", TOLERANCE)}
         outcome |= {"said": said.getvalue(), "traffic": dict(peers.traffic)}
-        if getattr(case, "counts_work", True) and not options:
-            with apart():
-                outcome["plain_work"] = _count_work(case, plain)
-            outcome["work"] = _count_work(case, parallel)
+        if _counts_work(case, options):
+            outcome |= {"plain_work": plain_work, "work": _count_work(case, parallel)}
     except Exception:
         return {"error": traceback.format_exc()}
     return outcome
+
+
+def cases_in(files, backend):
+    for argument in files:
+        path, _, chosen = argument.partition("::")
+        sys.path.insert(0, str(Path(path).parent))
+        spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        for name in chosen.split(",") if chosen else case_names(path):
+            case = getattr(module, f"case_{name}", None) or module.run
+            yield name, with_every_model_compiled(case, backend) if backend else case
 
 
 def main():
@@ -185,29 +235,18 @@ def main():
     parser.add_argument("files", nargs="+")
     given = parser.parse_args()
     folder, options = given.into, {"max_rows": given.max_rows} if given.max_rows else {}
-    results = {}
     if not given.unedited:
         abreast.parallel(torch.nn.Identity())  # From here on, no other model is made parallel.
-    for argument in given.files:
-        path, _, chosen = argument.partition("::")
-        sys.path.insert(0, str(Path(path).parent))
-        spec = importlib.util.spec_from_file_location(Path(path).stem, path)
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        for name in chosen.split(",") if chosen else case_names(path):
-            case = getattr(module, f"case_{name}", None) or module.run
-            if given.compile:
-                case = with_every_model_compiled(case, given.compile)
-            result = results[name] = outcome_of(case, options, given.unedited)
-            if "error" in result:
-                print(f"{name:28} {result['error']}")
-                continue
-            verdict = (
-                "same" if result["gap"] <= result["tolerance"] else f"DIFFERS {result['worst']}"
-            )
-            share = f"{work_share([result]):.2f}" if "work" in result else "-"
-            print(f"{name:28} {verdict} {result['gap']:.0e}, the lead's work {share}")
-            print(result["said"], end="")
+    cases, results = dict(cases_in(given.files, given.compile)), {}
+    for name, reference in references(cases, options).items():
+        result = results[name] = outcome_of(cases[name], reference, options, given.unedited)
+        if "error" in result:
+            print(f"{name:28} {result['error']}")
+            continue
+        verdict = "same" if result["gap"] <= result["tolerance"] else f"DIFFERS {result['worst']}"
+        share = f"{work_share([result]):.2f}" if "work" in result else "-"
+        print(f"{name:28} {verdict} {result['gap']:.0e}, the lead's work {share}")
+        print(result["said"], end="")
     if folder:
         (folder / f"{abreast.rank()}.json").write_text(json.dumps(results))
 

@@ -1,7 +1,5 @@
 """What a compiled graph may hold besides layers, for tests/sameness.py."""
 
-import os
-
 import torch
 import torch.nn.functional as F
 from abreast._engine import peers
@@ -190,8 +188,7 @@ def case_autocast(wrap):
 case_autocast.tolerance = 2e-2
 
 
-@compiled
-def case_flex_attention(wrap):
+def attending(wrap, backend):
     lengths, slopes = torch.tensor([3, 8, 5, 2, 7]), torch.rand(5).float()
 
     def body(net, x):
@@ -201,10 +198,14 @@ def case_flex_attention(wrap):
 
     mask = create_block_mask(lambda row, _, i, j: j < lengths[row], 5, None, 8, 8, "cpu")
     model = wrap.model(Net(body, a=nn.Linear(4, 32)).float())
-    backend = os.environ.get("BACKEND", "aot_eager")
     with torch.no_grad():
         forward = torch.compile(model, fullgraph=True, backend=backend)
         return {"out": forward(torch.randn(5, 8, 4).float())}
+
+
+@compiled
+def case_flex_attention(wrap):
+    return attending(wrap, "aot_eager")
 
 
 case_flex_attention.tolerance = 1e-5
@@ -247,7 +248,7 @@ def case_sums_start_before_the_backward_ends(wrap):
 
     box = torch._functorch.aot_autograd.make_boxed_compiler(lambda gm, _: gm)
     backend = aot_autograd(fw_compiler=box, bw_compiler=backward_compiler)
-    width = 1100
+    width = 400
     model = wrap.model(nn.Sequential(*(nn.Linear(width, width) for _ in range(4))))
     seen = train(model, torch.compile(model, backend=backend), rows(6, width))
     assert min(sums) > 0 or not wrap.is_parallel, sums

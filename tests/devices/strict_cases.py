@@ -43,7 +43,7 @@ def outcome(name, fault=None):
     case.counts_work = False
     dispatcher.forget_plans()
     with fault or contextlib.nullcontext():
-        return sameness.outcome_of(case, {})
+        return sameness.outcome_of(case, sameness.reference_of(case, {}), {})
 
 
 def bytes_sent(use, steps=4):
