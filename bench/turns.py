@@ -19,9 +19,10 @@ from typing import IO, TextIO
 from harness import WORKLOADS, Command, MeasurementFailed, Options
 
 MODELS = ["tiny_mlp", "lenet", "alexnet", "googlenet", "crnn", "transformer"]
+COMPILED = ["gpt", "gpt_dropout", "convnet"]
 STEPS_A_TURN = dict(
     zip([*MODELS, "few_shot", "logged_lenet"], [300, 12, 1, 1, 2, 2, 2, 12], strict=True)
-)
+) | dict.fromkeys(COMPILED, 3)
 """About a quarter of a second."""
 TURNS_A_SECOND = 4
 # Enough for `-n auto` to have decided.
