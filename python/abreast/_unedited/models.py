@@ -50,5 +50,5 @@ def _expect_compiled_code(_dynamo: Any) -> None:
     with suppress(ImportError, AttributeError, TypeError):  # The engine says so too.
         from abreast._compat.dynamo import leave_alone
 
-        leave_alone(["abreast._effects", "abreast._unedited"], [_find, ledger.StandIn.__call__])
+        leave_alone(["abreast._effects", __package__], [_find, ledger.StandIn.__call__])
     _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))
