@@ -264,6 +264,16 @@ def case_commands():
     return code, answer, child.returncode, failure.value.output.decode(), lines
 
 
+def case_a_library_takes_no_thread_for_a_fork():
+    library = {"os": os}
+    exec(compile("pid = lambda: os.getpid()", "/site-packages/pool/forks.py", "exec"), library)
+    first, later = library["pid"](), []
+    (thread := threading.Thread(target=lambda: later.append(library["pid"]()))).start()
+    thread.join()
+    assert is_shared(f"{first}") and first == library["pid"]() != os.getppid()
+    return first == later[0], later[0] != first, later[0] in {first}
+
+
 def case_what_is_learnt_from_outside():
     clocks = time.time(), time.monotonic_ns(), time.perf_counter(), datetime.datetime.now()
     assert is_shared((clocks, time.strftime("%c"), os.getpid()))

@@ -108,6 +108,10 @@ def digest_of(code: CodeType) -> int:
     return hash((code.co_name, code.co_firstlineno)) | 1 if is_the_scripts else 0
 
 
+def is_library(code: CodeType) -> bool:
+    return _kind(code.co_filename, code.co_name) is Kind.LIBRARY
+
+
 def is_left_alone(path: str) -> bool:
     """Whether an absolute path is a device, or in a cache that its library shares safely."""
     if not any(cache in path for cache in _CACHES):

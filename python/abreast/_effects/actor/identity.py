@@ -17,6 +17,25 @@ from abreast._place import place
 _leads_pid: list[int] = []
 
 
+class _LeadsPid(int):
+    """On a follower, it also equals that worker's own id, which its threads and `once` are told.
+
+    Libraries notice a fork by comparing the ids that they got at two times.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return (int(other) if type(other) is _LeadsPid else other) in (int(self), place().process)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(place().process)
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 def prepare() -> None:
     ledger.replace(os, "getpid", _getpid)
     ledger.replace(os, "kill", _kill)
@@ -34,7 +53,9 @@ def learn() -> None:
 def _getpid(plain: Any) -> int:
     is_shared = _leads_pid and ledger.is_in_step() and not place().is_known
     # Python's own library goes by it to notice a fork.
-    return _leads_pid[0] if is_shared and callers.digest_of(sys._getframe(2).f_code) else plain()
+    if not (is_shared and callers.digest_of(code := sys._getframe(2).f_code)):
+        return int(plain())
+    return _LeadsPid(_leads_pid[0]) if place().rank and callers.is_library(code) else _leads_pid[0]
 
 
 def _kill(plain: Any, pid: int, signal: int, /) -> None:
