@@ -26,7 +26,7 @@ test: setup
 ## Run the long forms of the sameness tests: 5 workers, 4,000 random models, all torch's samples.
 soak: setup
 	$(BIN)/pytest -m slow tests/corpus tests/split tests/compiled tests/devices tests/unedited \
-		tests/checkpoints
+		tests/checkpoints tests/optim
 
 lint: setup
 	cargo fmt --check

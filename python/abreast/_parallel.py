@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
+import torch
 from torch import nn
 
+from abreast import _optim
 from abreast._cluster import join
 from abreast._models import finding, make_parallel
 from abreast._place import workers
@@ -47,6 +49,7 @@ def parallel(
         _check_count("max_rows", max_rows)
     if workers() > 1 or max_rows is not None:
         join()
+        _optim.install(torch)
     finding.is_on = finding.is_on_for_loaders = False
     make_parallel(model, split, whole, max_rows, accumulate)
     return model

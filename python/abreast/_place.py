@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -82,9 +82,15 @@ def rank() -> int:
     return place().rank
 
 
+before_paths_part: set[Callable[[], None]] = set()
+"""Each is called on all workers as the script first asks for its rank."""
+
+
 def rank_for_the_script() -> int:
     """This worker's number, from 0. A script seldom needs it: see `abreast.once`."""
     place().is_known = True
+    while before_paths_part:
+        before_paths_part.pop()()
     return place().rank
 
 

@@ -29,7 +29,8 @@ def advise_on_memory(error: BaseException) -> None:
     if is_out_of_memory(error):
         note(
             "a worker's share of the batch doesn't fit in its memory; "
-            "`abreast.parallel(model, max_rows=k)` runs it k rows at a time, with the same result"
+            "`abreast.parallel(model, max_rows=k)` runs it k rows at a time, with the same result, "
+            "and `--optimizer-state divided` gives it only its part of the optimizer's state"
         )
 
 

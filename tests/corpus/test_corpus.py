@@ -9,14 +9,16 @@ CASES = sorted(Path(__file__).parent.glob("cases/*.py"))
 # It has no matrix product, which is how work is counted.
 UNCOUNTED = {"sparse_embedding"}
 
+MORE = "2 divided", "3 auto --unedited", "5 auto"
+SLOW = [pytest.param(run, marks=pytest.mark.slow) for run in MORE]
 
-SLOW = [pytest.param(run, marks=pytest.mark.slow) for run in ("2", "3 --unedited", "5")]
 
-
-@pytest.fixture(scope="module", params=["2 --unedited", "3", *SLOW])
+@pytest.fixture(scope="module", params=["2 auto --unedited", "3 divided", *SLOW])
 def outcomes(request, tmp_path_factory):
-    workers, *flags = request.param.split()
-    return sameness.outcomes(int(workers), [*flags, *CASES], tmp_path_factory.mktemp("corpus"))
+    (workers, state, *words), folder = request.param.split(), tmp_path_factory.mktemp("corpus")
+    return sameness.outcomes(
+        int(workers), [*words, *CASES], folder, flags=["--optimizer-state", state]
+    )
 
 
 @pytest.mark.parametrize("case", [path.stem for path in CASES])

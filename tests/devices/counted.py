@@ -21,8 +21,8 @@ class Counted(_transport.Transport):
     def sum(self, tensor, tag):
         self._count("sum", [tensor])
 
-    def start_sum(self, tensors, tag):
-        self._count("gradient", tensors)
+    def start_sum(self, tensors, tag, root=None):
+        self._count("gradient" if root is None else "owned gradient", tensors)
         return self
 
     def wait(self):

@@ -14,7 +14,9 @@ link = counted.lead(int(sys.argv[1]))
 import abreast  # noqa: E402
 import strict  # noqa: E402
 import torch  # noqa: E402
+from abreast import _optim  # noqa: E402
 from abreast._doctor.models import WORKLOADS, Size  # noqa: E402
+from abreast._effects.actor import ledger  # noqa: E402
 from abreast._engine.guards import agreement  # noqa: E402
 
 agreement._SECONDS_BETWEEN_CHECKS = 3600  # The device is slow, and the checks go by the clock.
@@ -47,4 +49,18 @@ for name in ("gpt2", "resnet50"):
             "device collectives": 2 * norms - -weights // DDP_BUCKET_BYTES,
         },
     }
+
+ledger.is_in_step, _optim.wishes.setting = lambda: True, "divided"
+workload = WORKLOADS["gpt2"]
+model = abreast.parallel(workload.model(size).to(strict.DEVICE))
+batch = {k: v.to(strict.DEVICE) for k, v in workload.batch(size, 2 * link.workers, 16).items()}
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    optimizer.zero_grad()
+    link.counts.clear()
+    strict.counts.clear()
+    workload.loss(model, batch).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+found["gpt2"]["divided"] = link.counts + strict.counts
 print(json.dumps(found))

@@ -106,7 +106,9 @@ def _run_on_cpu(op, args, kwargs):
         return tensor
 
     on_host = {name: unwrap(name, value) for name, value in kwargs.items()}
-    return wrap(op(*map(unwrap, arguments, args), **on_host))
+    result = wrap(op(*map(unwrap, arguments, args), **on_host))
+    originals.clear()  # The functions above are a cycle, which would keep the operands alive.
+    return result
 
 
 def _copy(source, target, non_blocking=False):

@@ -90,4 +90,9 @@ def test_a_steady_step_on_many_workers_costs_what_ddps_does(workers):
         assert ours["device collectives"] <= ddp["device collectives"] + 3
         # A broadcast sends half of what a sum does.
         assert ours["gradient bytes"] + ours.get("broadcast bytes", 0) / 2 <= ddp["gradient bytes"]
+    # So does a sum to one owner.
+    ours, ddp = found["gpt2"]["divided"], found["gpt2"]["DDP"]
+    assert ours.get("waits", 0) == ddp["waits"]
+    halves = ours["owned gradient bytes"] + ours["broadcast bytes"]
+    assert ours.get("gradient bytes", 0) + halves / 2 <= ddp["gradient bytes"]
     assert found["resnet50"]["DDP"]["waits"] == 0 < found["control"]

@@ -56,6 +56,13 @@ def test_the_same_through_nccl_even_on_one_card(on_gpus, tmp_path):
     assert_all_same(tmp_path, 2)
 
 
+def test_a_divided_optimizer(on_gpus, tmp_path):
+    script = HERE / "as_if_apart.py", TESTS / "sameness.py", "--into", tmp_path
+    env = {"TEST_DEVICE": "cuda", "ABREAST_OPTIMIZER_STATE": "divided"}
+    on_gpus(2, *script, TESTS / "optim/optimizer_cases.py", env=env)
+    assert_all_same(tmp_path, 2)
+
+
 def test_the_collectives_under_torchrun(cards, tmp_path):
     script, workers = TESTS / "launchers/engine_cases.py", min(max(cards, 2), 3)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

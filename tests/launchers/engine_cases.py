@@ -72,6 +72,15 @@ def case_sums_of_every_dtype():
     assert LINKS[1].route in ("NCCL", gpu.THROUGH_HOST if DEVICE.type == "cuda" else "")
 
 
+def case_a_sum_for_one_worker():
+    for link in LINKS:
+        for root in range(WORKERS):
+            bucket = values(RANK, 504, torch.float64).split([3, 501])
+            link.start_sum(bucket, "a bucket", root).wait()
+            terms = [values(rank, 504, torch.float64) for rank in range(WORKERS)]
+            assert root != RANK or torch.equal(torch.cat(bucket), sum(terms))
+
+
 def case_other_collectives_go_on_while_buckets_are_pending():
     for link in LINKS:
         buckets = [values(RANK, 50_004, torch.float64).split([3, 0, 50_001]) for _ in range(2)]

@@ -3,6 +3,7 @@
 pub mod compare;
 pub mod fingerprint;
 pub mod message;
+pub mod owners;
 pub mod planner;
 pub mod shares;
 pub mod tracker;

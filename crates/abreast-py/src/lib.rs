@@ -21,6 +21,8 @@ mod memory;
 #[cfg(target_os = "linux")]
 mod norm;
 #[cfg(target_os = "linux")]
+mod owners;
+#[cfg(target_os = "linux")]
 mod planner;
 #[cfg(target_os = "linux")]
 mod record;
@@ -49,6 +51,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("comm", comm::register),
     ("fingerprint", fingerprint::register),
     ("norm", norm::register),
+    ("owners", owners::register),
     ("planner", planner::register),
     ("record", record::register),
     ("steady", steady::register),

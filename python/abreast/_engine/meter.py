@@ -76,7 +76,7 @@ class Meter:
         """Begins a step."""
         self.began = self.now()
         self.saw_backward = self.saw_split = self.saw_compiled = False
-        self.in_model = self.loading = self.exchange = 0.0
+        self.in_model = self.loading = self.updating = self.exchange = 0.0
 
     def forget(self) -> None:
         self.counted.clear()
@@ -211,3 +211,13 @@ def loading_a_part() -> Iterator[None]:
     yield
     if current:
         current.loading += perf_counter() - began
+
+
+@contextmanager
+def updating_a_part() -> Iterator[None]:
+    """For an optimizer's update, which would take longer on fewer workers."""
+    began = current.now() if current else 0.0
+    with _record.Spending(_record.Phase.MODEL):
+        yield
+    if current:
+        current.updating += current.now() - began

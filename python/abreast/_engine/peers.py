@@ -34,10 +34,11 @@ def sum(tensor: Tensor, tag: str) -> None:
         _collective("sum", tensor.nbytes, connect().sum, tensor, tag)
 
 
-def start_sum(tensors: Sequence[Tensor], nbytes: int, tag: str) -> Pending:
+def start_sum(tensors: Sequence[Tensor], nbytes: int, tag: str, root: int | None) -> Pending:
     if workers() == 1:
         return _Done()
-    return _collective("sum", nbytes, connect().start_sum, tensors, tag)
+    kind = "sum" if root is None else "sum to an owner"
+    return _collective(kind, nbytes, connect().start_sum, tensors, tag, root)
 
 
 def gather(local: Tensor, into: Tensor, periods: int, counts: Sequence[int], tag: str) -> None:

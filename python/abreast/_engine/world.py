@@ -41,7 +41,7 @@ class Backward:
     stores: bool
     """Whether it adds to the `.grad` of every leaf that it reaches."""
     filling: dict[object, Any] = field(default_factory=dict)
-    """For each dtype and device, the bucket that takes the next gradient."""
+    """For each dtype, device and owner, the bucket that takes the next gradient."""
     started: list[Any] = field(default_factory=list)
     """The buckets whose sums are under way."""
     unsummed: dict[int, Tensor] = field(default_factory=dict)
@@ -63,8 +63,15 @@ class World:
     """How many collectives of each kind there have been, and their bytes."""
     collectives: int = 0
     judgements: int = 0
+    summed_backwards: int = 0
+    lone_backwards: int = 0
+    """Those that have stored gradients with no word to the other workers, who may have had none."""
+    bytes_elsewhere: int = 0
+    """About how much optimizer state the other workers hold for this one."""
     has_chunks: bool = False
     """Whether any model has `max_rows`."""
+    has_owners: bool = False
+    """Whether any gradient has been meant for its weight's owners alone."""
     is_checking: bool = False
     """Whether the last call was one of those at which the workers compare all that they can."""
     state_source: int | None = None

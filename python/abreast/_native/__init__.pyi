@@ -5,6 +5,7 @@ from . import cluster as cluster
 from . import comm as comm
 from . import fingerprint as fingerprint
 from . import norm as norm
+from . import owners as owners
 from . import planner as planner
 from . import record as record
 from . import steady as steady

@@ -14,6 +14,7 @@ from abreast._cluster import join
 from abreast._errors import CheckpointError
 from abreast._models import finding
 from abreast._native.store import Schedule
+from abreast._optim import wishes
 from abreast._place import is_alone
 from abreast._report import note
 from abreast._resume.parts import Part, part_for
@@ -64,6 +65,7 @@ def resume(
         )
     join()
     finding.is_on_for_loaders = False  # Their places are saved, so all workers must hold them.
+    wishes.is_resumable = True
     parts, loaders = _sort(objects)
 
     path = Path(folder).expanduser().resolve()

@@ -1,13 +1,14 @@
 """The object that `abreast.resume` returns."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from operator import index
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
 from abreast import _record
-from abreast._errors import AbreastError
+from abreast._errors import AbreastError, WorkerLost
 from abreast._native.store import PROGRESS, Schedule
 from abreast._place import place
 from abreast._report import note
@@ -114,8 +115,11 @@ class Run:
     def _rescue(self) -> Path | None:
         self._saver.stop.ignore()
         try:
-            contents = (self._loop.held and self._loop.held()) or self._saver.folder.spare
-            return self._saver.rescue(contents) if contents and contents.step else None
+            with suppress(WorkerLost):  # The lost worker owned some of an optimizer's state.
+                if contents := self._loop.held and self._loop.held():
+                    return self._saver.rescue(contents) if contents.step else None
+            spare = self._saver.folder.spare
+            return self._saver.rescue(spare) if spare and spare.step else None
         except AbreastError as error:  # The loss of a worker is what the user must hear of.
             note(f"the last step could not be saved: {error}")
             return None

@@ -82,6 +82,8 @@ def _stacked(items: list[Any]) -> Any:
 
 
 def _whole(tensor: Tensor) -> Tensor:
+    if (moments := sys.modules.get("abreast._optim.moments")) and type(tensor) is moments.Moment:
+        return moments.Moment.on_the_host(tensor)
     engine = sys.modules.get("abreast._engine")
     return engine.whole(tensor) if engine else tensor
 

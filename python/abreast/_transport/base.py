@@ -40,11 +40,12 @@ class Transport(ABC):
         """Sums in place. All workers get the same bits; the sum of booleans is their `or`."""
 
     @abstractmethod
-    def start_sum(self, tensors: Sequence[Tensor], tag: str) -> Pending:
+    def start_sum(self, tensors: Sequence[Tensor], tag: str, root: int | None = None) -> Pending:
         """Starts to sum tensors of one dtype and device in place, as one bucket.
 
         They must be left alone until `wait` returns. Other collectives may be called meanwhile.
         Between GPUs it keeps the tensors' dtype, where `sum` takes float32 for half precision.
+        With a `root`, only that worker is sure to get the sum.
         """
 
     @abstractmethod

@@ -56,15 +56,17 @@ class WithGpus(Transport):
         else:
             self.host.sum(tensor, tag)
 
-    def start_sum(self, tensors: Sequence[Tensor], tag: str) -> Pending:
-        return self._start_sum(tensors, tag, widens=False)
+    def start_sum(self, tensors: Sequence[Tensor], tag: str, root: int | None = None) -> Pending:
+        return self._start_sum(tensors, tag, widens=False, root=root)
 
-    def _start_sum(self, tensors: Sequence[Tensor], tag: str, widens: bool) -> Pending:
+    def _start_sum(
+        self, tensors: Sequence[Tensor], tag: str, widens: bool, root: int | None = None
+    ) -> Pending:
         if tensors and self._is_direct(tensors[0]):
             agree = self._agreement(tag, agreed.describe_sum(tensors, tag), tensors[0].device)
             if self._group:
-                return self._group.start_sum(tensors, widens, agree)
-        return self.host.start_sum(tensors, tag)
+                return self._group.start_sum(tensors, widens, agree, root)
+        return self.host.start_sum(tensors, tag, root)
 
     def gather(
         self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int], tag: str

@@ -87,7 +87,11 @@ class Group:
         self.backend, self.device, self.wait = backend, device, wait
 
     def start_sum(
-        self, tensors: Sequence[Tensor], widens: bool = True, agree: Agree = _agreed
+        self,
+        tensors: Sequence[Tensor],
+        widens: bool = True,
+        agree: Agree = _agreed,
+        root: int | None = None,
     ) -> Pending:
         """Unless it `widens`, half precision travels and is summed as it is."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
@@ -103,7 +107,11 @@ class Group:
                 bucket = torch.cat([t.reshape(-1) for t in tensors]).to(self.device, dtype)
             reals = torch.view_as_real(bucket) if dtype.is_complex else bucket
             agree()
-            return _Sum(self.wait, self.backend.allreduce([reals]), bucket, tensors)
+            if root is None:
+                return _Sum(self.wait, self.backend.allreduce([reals]), bucket, tensors)
+            options = dist.ReduceOptions()
+            options.rootRank = root
+            return _Sum(self.wait, self.backend.reduce([reals], options), bucket, tensors)
 
     def gather(
         self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int], agree: Agree = _agreed

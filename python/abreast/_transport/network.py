@@ -48,9 +48,9 @@ class Network(Transport):
     def sum(self, tensor: Tensor, tag: str) -> None:
         self.start_sum([tensor], tag).wait()
 
-    def start_sum(self, tensors: Sequence[Tensor], tag: str) -> Pending:
+    def start_sum(self, tensors: Sequence[Tensor], tag: str, root: int | None = None) -> Pending:
         self._agree(tag, agreed.describe_sum(tensors, tag))
-        return self._group.start_sum(tensors)
+        return self._group.start_sum(tensors, root=root)
 
     def gather(
         self, local: Tensor, into: Tensor, outer: int, counts: Sequence[int], tag: str

@@ -50,7 +50,7 @@ class SharedMemory(Transport):
         if host is not tensor:
             _copy_back([tensor], [host])
 
-    def start_sum(self, tensors: Sequence[Tensor], tag: str) -> Pending:
+    def start_sum(self, tensors: Sequence[Tensor], tag: str, root: int | None = None) -> Pending:
         dtypes = {tensor.dtype for tensor in tensors}
         if len(dtypes) > 1:
             raise ValueError(f"{tag}: a bucket has one dtype, not {sorted(map(str, dtypes))}")

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 
-from abreast import _board, _check, _effects, _gpu, _record, _transport, _unedited
+from abreast import _board, _check, _effects, _gpu, _optim, _record, _transport, _unedited
 from abreast._imports import after_import
 from abreast._native import cli
 from abreast._place import place
@@ -60,6 +60,7 @@ def _settle_in(typed: terminal.Channels) -> None:
     seeds.sow(int(os.environ["ABREAST_SEED"]))
     _gpu.keep_own_card()
     _effects.install()
+    after_import("torch", _optim.install)
     _check.install()
 
 

@@ -46,6 +46,10 @@ pub struct Options {
     #[arg(long, value_name = "HOW", default_value = "exact")]
     pub draws: Draws,
 
+    /// Whether each weight's optimizer state is held and stepped by one worker, or by all
+    #[arg(long, value_name = "HOW", default_value = "auto")]
+    pub optimizer_state: OptimizerState,
+
     /// Start again after a lost worker, up to K times
     #[arg(long, value_name = "K", default_value = "0", allow_negative_numbers = true)]
     pub restarts: u32,
@@ -103,12 +107,25 @@ pub enum Draws {
     Independent,
 }
 
+/// Where an optimizer's state is held. The result is the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum OptimizerState {
+    /// Divided where that is faster, or where it would not fit otherwise
+    #[default]
+    Auto,
+    /// Each worker holds and steps its own part
+    Divided,
+    /// Each worker holds and steps all of it
+    Whole,
+}
+
 impl Options {
     /// The variables that pass these choices on to the workers.
     pub(super) fn environment(&self) -> Vec<(&'static str, String)> {
         let mut variables = vec![
             ("ABREAST_BATCH_NORM", name_of(&self.batch_norm)),
             ("ABREAST_DRAWS", name_of(&self.draws)),
+            ("ABREAST_OPTIMIZER_STATE", name_of(&self.optimizer_state)),
         ];
         variables.extend(self.explain.then(|| ("ABREAST_EXPLAIN", "1".to_owned())));
         variables.extend(self.explicit.then(|| ("ABREAST_EXPLICIT", "1".to_owned())));

@@ -48,7 +48,12 @@ def run(
         return engine(outputs, grads, keeps_graph, creates_graph, edges, *more, **options)
 
     is_apart = not dispatcher.is_here() or kept_apart_by() not in (None, TRANSFORMED)
+    before, is_outermost = world.collectives, world.backward is None
     result = run_engine() if is_apart else _together(run_engine, whole, stores and not inputs)
+    if world.collectives > before and not is_apart:
+        world.summed_backwards += 1
+    elif stores and is_outermost:
+        world.lone_backwards += 1
     return result if stores or not any(found) else tuple(map(_gradient_of, inputs, found, result))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abreast._compat.tensors import flatten, is_zero_tensor, unflatten
 from abreast._engine import meter, peers
-from abreast._engine.world import Backward
+from abreast._engine.world import Backward, world
 from abreast._transport import Pending
 
 BUCKET_BYTES = {True: 1 << 20, False: 25 << 20}
@@ -23,7 +23,9 @@ shared_sizes: set[int] = set()
 class Bucket:
     """Terms of one dtype and device that are summed together."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: int | None) -> None:
+        self.owner = owner
+        """The one worker that needs the sums, if not all do."""
         self.terms: list[Any] = []
         """Replaced by their sums, and then by None as those are taken."""
         self.nbytes = 0
@@ -66,7 +68,8 @@ class Bucket:
             )
             parts.append(flat)
         tag = f"summing {len(terms)} gradients, from {_name(terms[0])} to {_name(terms[-1])}"
-        self.pending = peers.start_sum(parts, self.nbytes, tag)
+        tag += "" if self.owner is None else f", for worker {self.owner}"
+        self.pending = peers.start_sum(parts, self.nbytes, tag, self.owner)
 
     def wait(self) -> None:
         if pending := self.pending:
@@ -74,6 +77,8 @@ class Bucket:
 
     def take(self, first: int, count: int) -> list[Tensor]:
         """Autograd stores a gradient without a copy only if nothing else holds it."""
+        if self.pending is None and world.backward:
+            start_all(world.backward)
         self.wait()
         if self.terms[first].is_cuda and not self.streams:
             self.streams.add(torch.cuda.current_stream())
@@ -88,11 +93,13 @@ def _name(term: Tensor) -> str:
     return f"{str(term.dtype).removeprefix('torch.')}{list(term.shape)}"
 
 
-def add(backward: Backward, terms: Sequence[Tensor], are_lent: bool = False) -> tuple[Bucket, int]:
+def add(
+    backward: Backward, terms: Sequence[Tensor], are_lent: bool = False, owner: int | None = None
+) -> tuple[Bucket, int]:
     """Puts terms of one dtype and device into a bucket. Returns it, and the first one's place."""
-    kind = terms[0].dtype, terms[0].device
+    kind = terms[0].dtype, terms[0].device, owner
     if (bucket := backward.filling.get(kind)) is None:
-        bucket = backward.filling[kind] = Bucket()
+        bucket = backward.filling[kind] = Bucket(owner)
     first = len(bucket.terms)
     bucket.terms.extend(terms)
     if terms[0].is_cuda:

@@ -16,6 +16,7 @@ from torch import Tensor
 from abreast._compat.autograd import AccumulateGrad
 from abreast._compat.tensors import flatten, has_hooks, unflatten
 from abreast._engine import peers
+from abreast._engine.grads import owned
 from abreast._engine.world import Backward, world
 
 # What a penalty or a norm on the weights is made of. Any other kernel is taken not to repeat.
@@ -57,7 +58,9 @@ def follow_from(node: Any) -> None:
 
 def take_the_leads(backward: Backward) -> None:
     kinds: dict[object, list[Tensor]] = {}
-    for weight in backward.unsummed.values():
+    for address, weight in backward.unsummed.items():
+        if address in owned.claims:
+            continue  # All will get its owner's bits with the new weight.
         if type(grad := weight.grad) is Tensor and grad.layout is torch.strided:
             kinds.setdefault((grad.dtype, grad.device), []).append(grad.data)
     for grads in kinds.values():

@@ -28,7 +28,7 @@ from abreast._compat.autograd import (
 )
 from abreast._compat.tensors import has_hooks, multiply_all, version
 from abreast._engine import meter
-from abreast._engine.grads import buckets, crossings, deferred, repeats
+from abreast._engine.grads import buckets, crossings, deferred, owned, repeats
 from abreast._engine.world import dispatcher, world
 
 # How far to look for the weights that a tensor is computed from.
@@ -56,6 +56,8 @@ class _Step:
 _step = _Step()
 _groups: dict[int, Group] = {}
 """By the address of each weight in it."""
+crossed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+"""By address, the weights that have been used on rows, and so are the same on all workers."""
 _compiled_calls = count()
 _awaiting_offers: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
 """The nodes that start sums, by the compiled call and the number of the group."""
@@ -72,6 +74,7 @@ def stand_in(tensor: Tensor) -> Tensor:
         group = [weight() for weight in _groups.get(id(tensor), ())]
         if not any(weight is tensor for weight in group):
             _step.ungrouped.append(ref(tensor))
+            crossed[id(tensor)] = tensor
         elif not _step.is_watched:
             tensors = [w for w in group if w is tensor or (w is not None and _can_join(w, tensor))]
     if tensor.is_leaf and any(map(has_hooks, tensors)):
@@ -95,6 +98,8 @@ def for_compiled_code(groups: list[list[Tensor]]) -> tuple[Tensor, list[Sequence
     call, found = next(_compiled_calls), []
     for number, weights in enumerate(groups):
         _step.is_watched |= any(map(has_hooks, weights))
+        if id(weights[0]) not in crossed:
+            crossed.update((id(weight), weight) for weight in weights)
         found.append(_cross(_Crossing(weights, is_offered=True), weights))
         _awaiting_offers[call, number] = found[-1][0].grad_fn
     return torch.tensor([call], device="cpu"), found
@@ -151,11 +156,13 @@ def _can_join(weight: Tensor, other: Tensor) -> bool:
 
 def _is_of_weights_alone(tensor: Tensor) -> bool:
     """Whether it is a leaf, or computed from leaves in a few of torch's own operations."""
-    nodes = [tensor.grad_fn]
+    nodes: list[Any] = [tensor.grad_fn]
     for node in nodes:
         if is_python_node(node) or len(nodes) > _MOST_NODES:
             return False
-        if node is not None and type(node) is not AccumulateGrad:
+        if type(node) is AccumulateGrad:
+            crossed[id(node.variable)] = node.variable
+        elif node is not None:
             nodes += [earlier for earlier, _ in node.next_functions]
     return True
 
@@ -217,9 +224,9 @@ class _Crossing:
         self.is_offered = is_offered
         self.addresses, self.in_float16 = [*map(id, tensors)], _step.in_float16
         self.deferring = [ref(t) for t in tensors] if deferred.backwards_per_sum else None
-        self.sums: list[tuple[list[Tensor | None], list[int], buckets.Bucket | None, int]] = []
-        """For each backward that is between them: the sums at hand, and the positions of those
-        that are in a bucket, from some place on."""
+        self.sums: list[tuple[list[Any], list[int], buckets.Bucket | None, int, Any]] = []
+        """For each backward that is between them: the sums at hand, the positions of those that
+        are in a bucket, from some place on, and those that go to owners."""
 
     def start(self, terms: list[Tensor | None]) -> None:
         backward = world.backward if dispatcher.is_here() else None
@@ -233,31 +240,38 @@ class _Crossing:
             present = [n for n in present if n not in at_once]
         for n in at_once:
             terms[n] = crossings.total(given[n], "summing a gradient")
-        if self.deferring and backward and backward.stores and not _step.is_watched:
-            for n in present:
-                terms[n] = deferred.add(self.deferring[n](), given[n])
-            present = [n for n in present if terms[n] is not None]
+        for_owners = None
+        if backward and backward.stores and not _step.is_watched:
+            if self.deferring:
+                for n in present:
+                    terms[n] = deferred.add(self.deferring[n](), given[n])
+                present = [n for n in present if terms[n] is not None]
+            elif owned.claims and not at_once:
+                for_owners = owned.Sums()
+                for_owners.start(backward, self.addresses, terms, self.is_offered)
+                present = [n for n in present if terms[n] is not None]
 
         bucket, first = None, 0
         if backward and present:
             bucket, first = buckets.add(backward, [given[n] for n in present], self.is_offered)
             for n in present:
                 terms[n] = None
-        self.sums.append((terms, present, bucket, first))
+        self.sums.append((terms, present, bucket, first, for_owners))
 
     def finish(self) -> list[Tensor | None]:
         if not self.sums:  # Compiled code has no gradient for the group.
             return [None] * len(self.addresses)
-        sums, present, bucket, first = self.sums.pop()
-        if bucket:
-            if world.backward and bucket.pending is None:
-                buckets.start_all(world.backward)
-            for n, grad in zip(present, bucket.take(first, len(present)), strict=True):
-                sums[n] = grad
-            if narrow := self.in_float16 and [
-                sums[n] for n in present if self.addresses[n] in self.in_float16
-            ]:
-                _overflow_as_float16(narrow)
+        sums, present, bucket, first, for_owners = self.sums.pop()
+        taken = dict(zip(present, bucket.take(first, len(present)), strict=True)) if bucket else {}
+        mine = for_owners.take() if for_owners else {}
+        if narrow := self.in_float16 and [
+            grad for n, grad in (taken | mine).items() if self.addresses[n] in self.in_float16
+        ]:
+            _overflow_as_float16(narrow)
+        for n, grad in taken.items():
+            sums[n] = grad
+        if for_owners:
+            for_owners.store(mine, sums)
         return sums
 
 

@@ -20,6 +20,7 @@ from abreast import _place, _record, _transport
 from abreast._board import Activity, showing
 from abreast._compat.modules import stop_if_loading
 from abreast._engine import meter, peers
+from abreast._engine.grads import owned
 from abreast._engine.grads.crossings import open_crossings
 from abreast._engine.guards.agreement import Agreement
 from abreast._engine.module.call import Model
@@ -104,9 +105,10 @@ class Planning:
         if self.on_gpu:
             kept = torch.cuda.memory_allocated()
             room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - kept
-            memory = room, torch.cuda.max_memory_allocated() - kept
-        in_model = (0.0, measured.in_model) if measured.saw_compiled else (measured.in_model, 0.0)
-        parts = *in_model, measured.loading, measured.exchange
+            memory = max(room - world.bytes_elsewhere, 0), torch.cuda.max_memory_allocated() - kept
+        compiled = measured.in_model if measured.saw_compiled else 0.0
+        by_rows = compiled + measured.updating
+        parts = measured.in_model - compiled, by_rows, measured.loading, measured.exchange
         return measured.saw_backward, wall, *parts, memory
 
     def _check_host(self, to_train: nn.Module | None) -> Decision | None:
@@ -144,6 +146,9 @@ class Planning:
 
     def _shed(self, kept: int) -> None:
         escape.join_held()
+        owned.claims.clear()
+        for hook in before_shedding:
+            hook(kept)
         _transport.connect().keep(kept, "shedding workers")
         if world.rank >= kept:
             _leave()
@@ -156,6 +161,8 @@ class Planning:
 
 
 current: Planning | None = None
+before_shedding: set[Callable[[int], None]] = set()
+"""Each is told how many workers will stay, while all are still there."""
 
 
 def start(on_shedding: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ from abreast._engine.grads.crossings import WithValue
 from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.ops.request import Handler
 from abreast._engine.ops.whole import run_whole
+from abreast._engine.tensor.absent import Absent
 from abreast._engine.tensor.joining import copy_of, joined, readable, rows_as, rows_of, share_of
 from abreast._engine.tensor.share import Share, become, from_rows, hold, is_cut, typed_like
 from abreast._engine.world import dispatcher
@@ -93,6 +94,8 @@ def plain_value(tensor: Tensor, value: Tensor) -> Tensor:
         return value
     if dispatcher.is_here():
         dispatcher.stand_ins.pop(id(tensor), None)
+    if isinstance(value, Absent):
+        return value.detach()
     return joined(value) if isinstance(value, Share) else value
 
 

@@ -9,7 +9,7 @@ import marshal
 from collections.abc import Iterable
 
 from abreast._engine import peers
-from abreast._engine.grads import deferred
+from abreast._engine.grads import deferred, owned
 from abreast._engine.guards import agreement, witness
 from abreast._engine.tensor import chunks
 from abreast._engine.tensor.joining import join
@@ -74,6 +74,7 @@ def join_held() -> None:
     if workers() > 1 and not kept_apart_by():
         _join_agreed(_held(), "joining what the script holds")
         deferred.finish()
+        owned.send_all()
 
 
 def catch_up() -> None:

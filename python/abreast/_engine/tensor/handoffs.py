@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from abreast._engine.grads import owned
 from abreast._engine.tensor.joining import join
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import dispatcher, kept_apart_by
@@ -37,7 +38,7 @@ _HANDOFFS = {
 
 def join_reachable(*things: Any) -> None:
     """Joins the shares among `things`, and those that they refer to in a few steps."""
-    if kept_apart_by() or not dispatcher.cut_cells():
+    if kept_apart_by() or not (dispatcher.cut_cells() or owned.has_unsent()):
         return
     seen: dict[int, Any] = {}
     for _ in range(_MOST_DEPTH + 1):
@@ -47,6 +48,8 @@ def join_reachable(*things: Any) -> None:
     cells = {t._cell.number: t._cell for t in seen.values() if is_cut(t) and t._rows is not None}
     for number in sorted(cells):
         join(cells[number])
+    if any(map(owned.is_unsent, seen.values())):
+        owned.give_up()
 
 
 def _parts(thing: Any) -> Iterable[Any]:

@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+def assign(loads: Sequence[int], weights: Sequence[tuple[int, int]]) -> list[list[int]]: ...
+def judge(
+    estimates: Sequence[tuple[float, float, int, int | None]], weights: int
+) -> tuple[bool, bool]: ...
