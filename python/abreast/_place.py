@@ -83,14 +83,14 @@ def rank() -> int:
 
 
 before_paths_part: set[Callable[[], None]] = set()
-"""Each is called on all workers as the script first asks for its rank."""
+"""Each is called when the script asks for its rank, until it takes itself out."""
 
 
 def rank_for_the_script() -> int:
     """This worker's number, from 0. A script seldom needs it: see `abreast.once`."""
     place().is_known = True
-    while before_paths_part:
-        before_paths_part.pop()()
+    for hook in [*before_paths_part]:
+        hook()
     return place().rank
 
 

@@ -54,13 +54,15 @@ for _ in range(8):
 seen["in once"] = abreast.once(lambda: optimizer.state_dict()["state"])
 step()
 run(threading.Thread, note, "in a thread")
-step(note_a_gradient)  # The script first asks for its rank here.
+step(lambda: (abreast.once(abreast.rank), note_a_gradient()))  # It first asks for its rank here.
 for number in range(2):
     step(note_a_gradient)
     if abreast.rank() == 0:
         torch.save(optimizer.state_dict(), folder / f"behind the rank {number}.pt")
         seen[f"norms {number}"] = [state["exp_avg"].norm() for state in optimizer.state.values()]
 step()
+optimizer.zero_grad()
+optimizer.step()
 if abreast.rank() == 0:
     fork = multiprocessing.get_context("fork")
     run(fork.Process, lambda: torch.save(optimizer.state_dict(), folder / "in a child.pt"))

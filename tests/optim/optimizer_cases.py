@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import threading
 
 import abreast
 import torch
@@ -40,8 +41,8 @@ def train(model, *optimizers, steps=4, before_step=lambda: None):
 
 def flat(state, name="state"):
     return {
-        f"{name} {n} {index} {key}": value
-        for n, (index, entry) in enumerate(state.items())
+        f"{name} {n} {key}": value
+        for n, entry in enumerate(state.values())
         for key, value in entry.items()
     }
 
@@ -334,9 +335,44 @@ def case_an_optimizer_that_is_gone(wrap):
     train(model, optimizer := optim.Adam(model.parameters()), steps=1)
     seen = flat(copy.deepcopy(state))
     del state
-    train(model, optimizer, steps=1)
+    loss_of(model)
     assert not made & set(shelf.rows)
     return result(wrap, model, optimizer, **seen)
+
+
+def case_weights_that_grow_or_are_converted(wrap):
+    model = net(wrap)
+    train(model, optim.Adam(model.parameters(), 0.01), steps=2)
+    model.zero_grad()
+    for weight, dim in ((model[0].weight, 0), (model[0].bias, 0), (model[2].weight, 1)):
+        weight.data = torch.cat([weight.data, weight.data / 2], dim)
+    train(model, optimizer := optim.Adam(model.parameters(), 0.01), steps=2)
+    model.float()
+    for moment in flat(optimizer.state).values():
+        moment.data = moment.data.float()
+    seen = {"gradient": model[0].weight.grad, **flat(copy.deepcopy(optimizer.state), "converted")}
+    del moment
+    train(model, optimizer, steps=3)
+    return result(wrap, model, optimizer, **seen)
+
+
+case_weights_that_grow_or_are_converted.tolerance = 1e-5
+
+
+def case_a_thread_that_reads_while_it_trains(wrap):
+    model, is_over = net(wrap), threading.Event()
+    train(model, optimizer := optim.Adam(model.parameters(), 0.01), steps=1)
+
+    def watch():
+        while not is_over.is_set():
+            optimizer.state[model[0].weight]["exp_avg"].detach().cpu().clone()
+
+    (thread := threading.Thread(target=watch)).start()
+    train(model, optimizer, steps=6)
+    is_over.set()
+    thread.join()
+    train(model, optimizer, steps=1)
+    return result(wrap, model, optimizer)
 
 
 def case_an_update_that_fails(wrap):

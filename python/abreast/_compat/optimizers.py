@@ -15,7 +15,8 @@ from abreast._compat.modules import compiler
 copy_all, norms_of = torch._foreach_copy_, torch._foreach_norm
 unscale_all = torch._amp_foreach_non_finite_check_and_unscale_
 outside_of_graphs = torch._disable_dynamo
-rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
+compilation = torch._guards.CompileContext.try_get
+"""None unless dynamo is tracing."""
 _storage_users = torch._C._storage_Use_Count
 
 Update = Callable[..., Any]

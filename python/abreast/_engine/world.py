@@ -63,6 +63,9 @@ class World:
     """How many collectives of each kind there have been, and their bytes."""
     collectives: int = 0
     judgements: int = 0
+    unused_rows: set[int] = field(default_factory=set)
+    """The numbers of the optimizer state that the script can no longer reach on this worker."""
+    forget_rows: Callable[[set[int]], None] | None = None
     summed_backwards: int = 0
     lone_backwards: int = 0
     """Those that have stored gradients with no word to the other workers, who may have had none."""

@@ -42,7 +42,7 @@ class Division:
         self.why: Why | None = None
         self._layout = Layout(kinds.works_by_element(optimizer))
         self._summed = self._lone = self._bytes = self._steps_with_reads = 0
-        self._bytes_used = moments.counts.bytes_used
+        self._bytes_used = moments.shared.bytes_used
 
     def step(self, update: Update, optimizer: Optimizer) -> None:
         was_summed = world.summed_backwards > self._summed
@@ -55,13 +55,14 @@ class Division:
         if all_come and not self.is_settled:
             self._decide(update, optimizer)
         if not (all_come and self.why):
-            _make_whole(optimizer)
+            if any(weight.grad is not None for weight in _weights_of(optimizer)):
+                _make_whole(optimizer)
             update(optimizer)
             return
 
         vars(optimizer)[HAS_MOMENTS] = True
         step = Step(optimizer, self._layout)
-        used, self._bytes_used = self._bytes_used, moments.counts.bytes_used
+        used, self._bytes_used = self._bytes_used, moments.shared.bytes_used
         votes = step.agree(not are_alike, was_lone, 16 * (self._bytes_used - used) > self._bytes)
         reads_much = any(vote.reads_much for vote in votes)
         self._steps_with_reads = self._steps_with_reads + 1 if reads_much else 0
@@ -69,11 +70,14 @@ class Division:
             self.keep_whole(optimizer, why_not)
         with torch.no_grad():
             step.take(update, votes, stays_whole=not self.why)
-        self._bytes_used = moments.counts.bytes_used
+        self._bytes_used = moments.shared.bytes_used
         world.bytes_elsewhere = sum([rows.nbytes for rows in shelf.rows.values()]) * (workers() - 1)
         # Reading a gradient that only its owner has is a collective.
-        is_for_owners = not (wishes.is_resumable or any(vote.may_stray for vote in votes))
-        owned.claim((weight, owners if is_for_owners else None) for weight, owners in step.claims())
+        if wishes.is_resumable or any(vote.may_stray for vote in votes):
+            _stop_summing_to_owners()
+        else:
+            owned.claim(step.claims())
+            before_paths_part.add(_stop_summing_to_owners)
 
     def _decide(self, update: Update, optimizer: Optimizer) -> None:
         weights = [w for w in _weights_of(optimizer) if id(w) in crossed and w.grad is not None]
@@ -98,7 +102,6 @@ class Division:
             return self.keep_whole(optimizer, why_not)
         shelf.open_to_the_others()
         before_shedding.add(moments.take_over)
-        before_paths_part.add(_stop_summing_to_owners)
         if world.explains or self.why is Why.MEMORY:
             note(f"{_name(optimizer)} is divided among the workers, as {self.why.value}")
         return None
@@ -150,7 +153,8 @@ def _make_whole(optimizer: Optimizer) -> None:
 
 
 def _stop_summing_to_owners() -> None:
-    if workers() > 1 and not kept_apart_by():
+    if _stop_summing_to_owners in before_paths_part and not kept_apart_by():
+        before_paths_part.remove(_stop_summing_to_owners)
         owned.give_up()
 
 
@@ -162,7 +166,8 @@ def _step(update: Update, optimizer: Optimizer, closure: Any) -> Any:
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    division.step(update, optimizer)
+    with moments.shared.turn:
+        division.step(update, optimizer)
     return loss
 
 

@@ -4,9 +4,11 @@ A moment is live, as torch's own tensor would be, and costs no memory. A use of 
 If that may have been written to, it is kept, and the next step takes its rows from there.
 """
 
+import os
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import RLock
 from typing import Any
 from weakref import WeakValueDictionary, finalize, ref
 
@@ -14,9 +16,9 @@ import torch
 from torch import Tensor
 
 from abreast._compat.dispatch import on_the_side
-from abreast._compat.optimizers import rebuild_on_device, shares_memory
+from abreast._compat.optimizers import shares_memory
 from abreast._compat.tensors import name_of, parse_to, version
-from abreast._engine import Absent, Owners, peers, rows_in
+from abreast._engine import Absent, Owners, peers, rows_in, world
 from abreast._optim import shelf
 from abreast._place import rank
 
@@ -24,13 +26,16 @@ _MOST_COPIES_ON_A_DEVICE = 8
 
 
 @dataclass
-class _Counts:
+class _Shared:
     numbers: int = 0
     bytes_used: int = 0
     """How much has been fetched for the script to compute with."""
+    turn: Any = field(default_factory=RLock)
+    """Held by a step, and by each use of a moment, which may be another thread's."""
 
 
-counts = _Counts()
+shared = _Shared()
+os.register_at_fork(after_in_child=lambda: setattr(shared, "turn", RLock()))
 _shelved: WeakValueDictionary[int, "Moment"] = WeakValueDictionary()
 _on_device: deque["ref[Moment]"] = deque()
 
@@ -46,6 +51,8 @@ class Moment(Absent):
     version_of_copy: int
     is_kept: bool
     """Whether the copy may differ from what is on the shelves."""
+    is_reshaped = False
+    """Whether `data` of another kind has been assigned to it, which its owners can't take."""
     retire: Any
 
     @classmethod
@@ -66,8 +73,8 @@ class Moment(Absent):
     def shelve(self, owners: Owners, is_cut: bool, own: Tensor | None) -> None:
         """All workers call it in the same order."""
         self.unshelve()
-        self.owners, self.is_cut, self.number = owners, is_cut, counts.numbers
-        counts.numbers += 1
+        self.owners, self.is_cut, self.number = owners, is_cut, shared.numbers
+        shared.numbers += 1
         if own is not None:
             shelf.rows[self.number] = own
         self.retire = finalize(self, shelf.retire, self.number)
@@ -82,19 +89,22 @@ class Moment(Absent):
 
     def hand_in(self, owners: Owners, is_cut: bool) -> None:
         """Puts this worker's rows of the copy on its shelf, and drops the copy."""
-        copy, own, self.copy = self.copy, None, None
+        copy, own = self.copy, None
         if rank() in owners:
             own = rows_in(copy, owners[rank()] if is_cut else None)
             own = own.to(self.device, copy=own is not copy)
-        self.is_kept = self.is_here = False
+        self.drop_copy()
         if self.number is None:
             self.shelve(owners, is_cut, own)
         elif own is not None:
             shelf.rows[self.number] = own
 
+    def drop_copy(self) -> None:
+        self.copy, self.is_kept, self.is_here = None, False, False
+
     def on_the_host(self) -> Tensor:
         """Its values now, in memory of their own."""
-        with on_the_side():
+        with shared.turn, on_the_side():
             values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
             if self.copy is not None:
                 return values.copy_(self.copy)
@@ -115,7 +125,7 @@ class Moment(Absent):
     def plain(self) -> Tensor:
         if self.copy is None:
             self.copy = self.on_the_host()
-            counts.bytes_used += self.copy.nbytes
+            shared.bytes_used += self.copy.nbytes
         if not self.is_here:
             self.copy, self.is_here = self._laid_out(self.copy, self.device), True
             self.version_of_copy = version(self.copy)
@@ -132,6 +142,9 @@ class Moment(Absent):
     def after_use(self, name: str) -> None:
         if not self.is_here:
             return
+        form = self.copy.shape, self.copy.dtype, self.copy.device
+        if form != (self.shape, self.dtype, self.device):
+            (self.shape, self.dtype, self.device), self.is_reshaped = form, True
         # Not every kernel that writes counts the change, and a view may be written to later.
         writes = name.endswith(("=", "_ptr", "storage")) or (
             name.endswith("_") and not name.endswith("__")
@@ -139,7 +152,7 @@ class Moment(Absent):
         has_changed = writes or version(self.copy) != self.version_of_copy
         self.is_kept = self.is_kept or has_changed or self.is_held()
         if not self.is_kept:
-            self.copy, self.is_here = None, False
+            self.drop_copy()
         elif self.device.type != "cpu":
             _on_device.append(ref(self))
             oldest = _on_device.popleft()() if len(_on_device) > _MOST_COPIES_ON_A_DEVICE else None
@@ -148,7 +161,7 @@ class Moment(Absent):
 
     def is_held(self) -> bool:
         """Whether the script can reach the copy's memory in another way, such as a view."""
-        return self.copy is not None and is_held(vars(self), "copy")
+        return self.copy is not None and (self.is_reshaped or is_held(vars(self), "copy"))
 
     def _leave_the_device(self) -> None:
         if self.is_here and not self.is_held():
@@ -156,10 +169,7 @@ class Moment(Absent):
                 self.copy, self.is_here = self.copy.cpu(), False
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = self._laid_out(self.on_the_host(), "cpu")
-        if self.device.type == "cpu":
-            return values.__reduce_ex__(protocol)
-        return rebuild_on_device, (values, self.dtype, str(self.device), False)
+        return self._laid_out(self.on_the_host(), "cpu").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         values = self._laid_out(self.on_the_host(), "cpu")
@@ -169,7 +179,8 @@ class Moment(Absent):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of(func) == "to" and _stays(*args, **(kwargs or {})):
             return args[0]
-        return super().__torch_function__(func, types, args, kwargs)
+        with shared.turn:
+            return super().__torch_function__(func, types, args, kwargs)
 
 
 def _stays(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -194,4 +205,4 @@ def take_over(kept: int) -> None:
     for moment in [*_shelved.values()] if rank() < kept else ():
         moment.keep()
     peers.exchange(b"", "taking over the optimizers' state")
-    shelf.forget([*shelf.unused])
+    shelf.forget([*world.unused_rows])

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from abreast._compat.dispatch import on_the_side
-from abreast._engine import peers
+from abreast._engine import peers, world
 from abreast._errors import WorkerLost
 from abreast._place import place, rank, workers
 from abreast._transport import connect
@@ -30,8 +30,6 @@ _PATIENCE_AFTER_ERROR_SECONDS = 5.0
 
 rows: dict[int, Tensor] = {}
 """By a number that all workers have given the tensor."""
-unused: set[int] = set()
-"""The numbers that the script can no longer reach here. It still may on another worker."""
 _addresses: list[bytes] = []
 _has_ended = threading.Event()
 
@@ -48,17 +46,18 @@ def open_to_the_others() -> None:
     for _ in range(workers()):
         _thread.start_new_thread(_serve, (door,))
     _addresses.extend(peers.exchange(door.getsockname(), "saying where state can be read"))
+    world.forget_rows = forget
 
 
 def retire(number: int) -> None:
-    unused.add(number)
+    world.unused_rows.add(number)
     if number in rows:
         rows[number] = _on_the_host(rows[number])
 
 
 def forget(numbers: Iterable[int]) -> None:
     for number in numbers:
-        unused.discard(number)
+        world.unused_rows.discard(number)
         rows.pop(number, None)
 
 

@@ -36,7 +36,6 @@ class Vote(NamedTuple):
     """The positions of the weights whose state the script holds."""
     new: dict[int, list[str]]
     """The state that is on no shelf yet, or on the wrong ones."""
-    unused: list[int]
     numbers: int
 
 
@@ -72,14 +71,13 @@ class Step:
             if weight.owners and (keys := _unshelved(weight)) != []:
                 held.append(n) if keys is None else new.update({n: keys})
         options = zlib.crc32(repr(_options_of(self._optimizer)).encode())
-        mine: Any = *facts, options, held, new, [*shelf.unused], moments.counts.numbers
+        mine: Any = *facts, options, held, new, moments.shared.numbers
         present = bytes([weight.grad is not None for weight in self._weights])
         tag = f"stepping {sum(present)} weights, a choice with digest {zlib.crc32(present):08x}"
         return [Vote(*marshal.loads(vote)) for vote in peers.exchange(marshal.dumps(mine), tag)]
 
     def take(self, update: Update, votes: list[Vote], stays_whole: bool) -> None:
-        shelf.forget(set(votes[0].unused).intersection(*(vote.unused for vote in votes)))
-        moments.counts.numbers = max(vote.numbers for vote in votes)
+        moments.shared.numbers = max(vote.numbers for vote in votes)
         stays_whole |= len({vote.options for vote in votes}) > 1
         stays_whole |= any(vote.may_stray and vote.had_lone_backward for vote in votes)
         self._settle(votes, stays_whole)
@@ -164,6 +162,10 @@ class Step:
                 self._optimizer.state[weight.tensor] = weight.state
         stepped = [(w, w.owners) for w in self._weights if w.owners and w.grad is not None]
         send_out(((weight.tensor, owners) for weight, owners in stepped), "new weights")
+        for weight, _ in stepped:  # A signal handler may have read it in the middle of the step.
+            for value in weight.state.values():
+                if type(value) is Moment and value.copy is not None:
+                    value.drop_copy()
         if any(counted):
             increment_version([weight.tensor for weight, _ in stepped])
         if any(changed):

@@ -101,6 +101,7 @@ class WithGpus(Transport):
             own, tag = torch.zeros(size, device=device), "starting NCCL"
             self.sum(own, tag)
             if self._group:
+                self.start_sum([own], tag, root=0).wait()
                 self.broadcast(own, tag)
                 self.gather(own, own.repeat(self.workers), 1, [size] * self.workers, tag)
 

@@ -5,10 +5,10 @@ every such gradient to all workers, and the script is taken to go on reading the
 """
 
 import marshal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import count
+from functools import lru_cache, partial
+from itertools import count, repeat
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
@@ -22,7 +22,7 @@ from abreast._engine import peers
 from abreast._engine.grads import buckets
 from abreast._engine.tensor.absent import Absent, Owners, rows_in, send_out
 from abreast._engine.tensor.trees import tensors_among
-from abreast._engine.world import TRANSFORMED, Backward, kept_apart_by, world
+from abreast._engine.world import TRANSFORMED, Backward, dispatcher, kept_apart_by, world
 from abreast._errors import AbreastError
 
 _BY_ELEMENT = frozenset(
@@ -49,12 +49,17 @@ _READ_APART = (
     "hint: hand over `weight.grad.clone()`, or run with `--optimizer-state whole`"
 )
 
-claims: dict[int, tuple["ref[Tensor]", Owners]] = {}
-"""By the address of each weight whose gradient is for its owners alone."""
-_unsent: WeakValueDictionary[int, "OwnedGradient"] = WeakValueDictionary()
+claims: dict[int, tuple["ref[Tensor]", Owners, torch.Size]] = {}
+"""By the address of each weight whose gradient is for its owners alone; its shape at that time."""
+_unsent: WeakValueDictionary[tuple[int, int], "OwnedGradient"] = WeakValueDictionary()
 _read: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 """By address, the weights that were claimed when the script read a gradient."""
-_numbers = count()
+
+
+@lru_cache(maxsize=1)
+def _numbers_since(cells_made: int) -> Iterator[tuple[int, int]]:
+    """The count of cells is put right after an error or an interrupt, and so these are too."""
+    return zip(repeat(cells_made), count())
 
 
 class OwnedGradient(Absent):
@@ -68,7 +73,8 @@ class OwnedGradient(Absent):
         if not self.is_here:
             if kept_apart_by() not in (None, TRANSFORMED):
                 raise AbreastError(_READ_APART)
-            give_up()
+            # Dynamo looks at the gradient of each weight that it traces.
+            send_all() if optimizers.compilation() else give_up()
         whole: Tensor = self.rows
         return whole
 
@@ -153,8 +159,19 @@ def claim(weights: Iterable[tuple[Tensor, Owners | None]]) -> None:
         if owners is None:
             claims.pop(address, None)
         elif (address not in claims or claims[address][1] is not owners) and address not in _read:
-            claims[address] = ref(weight, partial(claims.pop, address)), owners
+            claims[address] = ref(weight, partial(claims.pop, address)), owners, weight.shape
             world.has_owners = True
+
+
+def before_assigning(weight: Tensor, data: Tensor) -> None:
+    """A gradient that has not been sent can't follow its weight to another device or shape."""
+    if id(weight) in claims and not kept_apart_by() and _form_of(weight) != _form_of(data):
+        send_all()
+        del claims[id(weight)]
+
+
+def _form_of(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def has_unsent() -> bool:
@@ -163,7 +180,7 @@ def has_unsent() -> bool:
 
 def give_up() -> None:
     """Every worker is to have these weights' gradients, now and later. A collective."""
-    weights = [pointer() for pointer, _ in [*claims.values()]]
+    weights = [pointer() for pointer, *_ in [*claims.values()]]
     _read.update((id(weight), weight) for weight in weights if weight is not None)
     claims.clear()
     send_all()
@@ -176,10 +193,16 @@ def send_all() -> None:
     mine = dict(_unsent)
     # Garbage is not collected everywhere at once.
     named = peers.exchange(marshal.dumps([*mine]), "reading a gradient that only its owner has")
-    grads = [mine[n] for n in sorted(set(mine).intersection(*map(marshal.loads, named)))]
+    common = set(mine).intersection(*map(marshal.loads, named))
+    grads = [mine[n] for n in sorted(common)]
     with torch.no_grad(), torch.inference_mode(False):
         wholes = [_with_room_for_all(grad) for grad in grads]
         send_out(zip(wholes, (grad.owners for grad in grads), strict=True), "gradients")
+    for grad in (
+        mine[n] for n in mine.keys() - common
+    ):  # The backward was cut short before all workers had this one.
+        if (weight := grad.weight()) is not None and weight.grad is grad:
+            weight.grad = None
     _unsent.clear()
     for grad, whole in zip(grads, wholes, strict=True):
         grad.rows, grad.is_here = whole, True
@@ -215,7 +238,7 @@ class Sums:
             if terms[n] is None or (found := claims.get(address)) is None:
                 continue
             weight, owners = found[0](), found[1]
-            if weight is not None and _can_receive(weight, owners) and not has_hooks(weight):
+            if weight is not None and weight.shape == found[2] and _can_receive(weight, owners):
                 self.weights[n], term, terms[n] = (weight, owners), terms[n], None
                 for owner, rows in owners.items():
                     parts.setdefault(owner, {})[n] = term if rows is None else term[rows].clone()
@@ -246,7 +269,7 @@ class Sums:
 
 def _can_receive(weight: Tensor, owners: Owners) -> bool:
     grad: Any = weight.grad
-    return grad is None or (is_unsent(grad) and grad.owners is owners)
+    return (grad is None or (is_unsent(grad) and grad.owners is owners)) and not has_hooks(weight)
 
 
 def _gradient(weight: Tensor, owners: Owners, rows: Tensor | None) -> OwnedGradient:
@@ -255,5 +278,5 @@ def _gradient(weight: Tensor, owners: Owners, rows: Tensor | None) -> OwnedGradi
         rows = torch.empty_like(rows_in(weight, owners[world.rank])).copy_(rows)
     grad = OwnedGradient.of(weight.shape, stride, weight.dtype, weight.device)
     grad.weight, grad.owners, grad.rows = ref(weight), owners, rows
-    _unsent[next(_numbers)] = grad
+    _unsent[next(_numbers_since(dispatcher.cells_made))] = grad
     return grad

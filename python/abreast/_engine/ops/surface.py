@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast._compat import tensors as private
 from abreast._compat.dispatch import body_of
-from abreast._engine.grads import deferred, hooks
+from abreast._engine.grads import deferred, hooks, owned
 from abreast._engine.grads.crossings import WithValue
 from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.ops.request import Handler
@@ -94,6 +94,7 @@ def plain_value(tensor: Tensor, value: Tensor) -> Tensor:
         return value
     if dispatcher.is_here():
         dispatcher.stand_ins.pop(id(tensor), None)
+    owned.before_assigning(tensor, value)
     if isinstance(value, Absent):
         return value.detach()
     return joined(value) if isinstance(value, Share) else value

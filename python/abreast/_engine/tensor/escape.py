@@ -22,11 +22,21 @@ def _held() -> list[Cell]:
     return [c for c in dispatcher.cut_cells() if not (c.history and c.history.is_spoilt)]
 
 
+def _exchange(message: bytes, tag: str) -> list[bytes]:
+    """It also tells the owners of optimizer state which of it no worker can reach any more."""
+    if not world.forget_rows:
+        return peers.exchange(message, tag)
+    votes = peers.exchange(marshal.dumps((message, {*world.unused_rows})), tag)
+    messages, unused = zip(*map(marshal.loads, votes), strict=True)
+    world.forget_rows(set.intersection(*unused))
+    return [*messages]
+
+
 def _agreed(cells: list[Cell], tag: str) -> list[Cell]:
     """The cells that every worker names. Garbage is not collected everywhere at once."""
     numbers = [cell.number for cell in cells]
     mine = marshal.dumps((dispatcher.trail, witness.take(), dispatcher.cells_made, numbers))
-    votes = peers.exchange(mine, tag)
+    votes = _exchange(mine, tag)
     if votes.count(mine) == len(votes):
         return cells
     trails, seen, made, named = zip(*map(marshal.loads, votes), strict=True)
@@ -82,3 +92,5 @@ def catch_up() -> None:
     witness.take()
     made = peers.exchange(b"%d" % dispatcher.cells_made, "catching up")
     dispatcher.restart(max(map(int, made)))
+    owned.claims.clear()
+    owned.send_all()
