@@ -1,7 +1,8 @@
 """Throws seeded faults at training runs, and checks that each ends as an unbroken run does.
 
 A trial is one run that suffers several faults. `--restarts` gets it over those that hit a worker;
-after the others it is started again, as a scheduler would. Usage: see `make chaos`.
+after the others it is started again, as a scheduler would. Trials take turns at holding the
+optimizer's state whole and divided. Usage: see `make chaos`.
 """
 
 import argparse
@@ -75,15 +76,16 @@ def unbroken(folder, epochs):
 
 
 class Trial:
-    def __init__(self, folder, epochs):
+    def __init__(self, folder, epochs, optimizer_state):
         folder.mkdir()
-        self.project, self.epochs = Project(folder), epochs
+        self.project, self.epochs, self.optimizer_state = Project(folder), epochs, optimizer_state
         self.checkpoints = folder / "checkpoints"
         self.struck = []
         self._start()
 
     def _start(self):
         flags = ["-n", WORKERS, "--restarts", 1000, "--hang-timeout", "1s", "--seed", 1]
+        flags += ["--optimizer-state", self.optimizer_state]
         self.run = self.project.start(*flags, TRAINER, self.epochs, SAVE_EVERY)
 
     def _is_over(self):
@@ -186,19 +188,20 @@ class Trial:
         return max(distances)
 
 
-def endure(folder, faults, epochs, reference):
+def endure(folder, faults, epochs, reference, optimizer_state):
     """Deals all `faults`, in as many trials as that takes. Returns what struck, and when."""
     left, struck = list(faults), []
     folder.mkdir()
     while left:
-        trial = Trial(Path(tempfile.mkdtemp(dir=folder), "run"), epochs)
+        trial = Trial(Path(tempfile.mkdtemp(dir=folder), "run"), epochs, optimizer_state)
         try:
             while left and trial.strike(left[0]):
                 left.pop(0)
             distance = trial.finish(reference)
         finally:
             trial.project.close()
-        print(f"{len(trial.struck)} faults, and weights within {distance:.1e}", flush=True)
+        count = len(trial.struck)
+        print(f"{count} faults, state {optimizer_state}, weights within {distance:.1e}", flush=True)
         struck += trial.struck
     return struck
 
@@ -208,6 +211,7 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 10))
+    parser.add_argument("--optimizer-state", nargs="+", default=["auto", "divided"])
     args = parser.parse_args()
 
     rng, started = random.Random(args.seed), time.monotonic()
@@ -218,7 +222,9 @@ def main():
     reference = unbroken(root / "unbroken", epochs_for(each))
 
     def batch(start):
-        return endure(root / str(start), faults[start : start + each], epochs_for(each), reference)
+        held = args.optimizer_state[start // each % len(args.optimizer_state)]
+        part = faults[start : start + each]
+        return endure(root / str(start), part, epochs_for(each), reference, held)
 
     with ThreadPoolExecutor(args.jobs) as pool:
         struck = [blow for part in pool.map(batch, range(0, args.faults, each)) for blow in part]

@@ -37,4 +37,4 @@ def test_a_few_faults_of_make_chaos(tmp_path, reference):
         Fault("follower", signal.SIGSTOP, "in validation", steps=2, chance=0.9),
         Fault("launcher", signal.SIGTERM, "in a step", steps=3, chance=0.2),
     ]
-    assert len(endure(tmp_path / "trials", faults, EPOCHS, reference)) == len(faults)
+    assert len(endure(tmp_path / "trials", faults, EPOCHS, reference, "divided")) == len(faults)
