@@ -1,4 +1,4 @@
-"""Holds an optimizer's state once, and divides its update. docs/optimizers.md has the rules.
+"""Holds an optimizer's state once, and divides its update. docs/training.md has the rules.
 
 It imports neither torch nor the engine until an optimizer needs them.
 """
