@@ -22,8 +22,12 @@ def once(
     The other workers wait, however long it takes. Then each gets a copy of the result, or raises
     the same exception, and takes over the lead's states of the torch, NumPy and `random`
     generators. `fn` must change nothing else that the script goes on to use: return it instead.
+    Under plain `python` this is an ordinary call.
 
         path = abreast.once(download, url)
+
+    Raises:
+        AbreastError: The result can't be pickled, or this is a child process, such as a loader's.
     """
     if not callable(fn):
         raise TypeError(

@@ -30,13 +30,16 @@ def parallel(
     passing whole batches and getting whole results. With one worker, as under plain `python`,
     it changes nothing, unless `max_rows` is given.
 
+    `abreast run` finds models by itself until this is first called. From then on, name them all.
+
     Args:
-        split: for arguments of `forward`, by name, the dimension that holds their batch. It is
-            found without this; naming it saves the first call's wrong guess.
-        whole: arguments of `forward` that are not to be cut, and submodules that are to run whole.
-        max_rows: run each worker's share at most this many rows at a time, recomputing in
+        split: For arguments of `forward`, by name, the dimension that holds their batch, as in
+            `{"hidden": 1}`. It is found without this, but a wrong first guess costs one slow call.
+        whole: The names of submodules that are to run whole, and of arguments of `forward` that
+            are to stay whole, with what is computed from them alone.
+        max_rows: Run each worker's share at most this many rows at a time, recomputing in
             backward. The result is the same, and memory no longer grows with the batch.
-        accumulate: sum the gradients over the workers once in this many backwards. Reading
+        accumulate: Sum the gradients over the workers once in this many backwards. Reading
             `.grad` earlier still gives the whole gradient, but every worker must then read it.
     """
     if not isinstance(model, nn.Module):

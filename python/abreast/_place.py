@@ -87,7 +87,12 @@ before_paths_part: set[Callable[[], None]] = set()
 
 
 def rank_for_the_script() -> int:
-    """This worker's number, from 0. A script seldom needs it: see `abreast.once`."""
+    """This worker's number, from 0. A script seldom needs it: see `abreast.once`.
+
+    From this call on, abreast must allow for workers that take different paths. Each then loads
+    its own batches, unless `abreast.loader` is used, and has its own process id and temporary
+    names.
+    """
     place().is_known = True
     for hook in [*before_paths_part]:
         hook()

@@ -3,8 +3,16 @@
     import abreast.backend
     dist.init_process_group("abreast")      # was "gloo"
 
-It serves CPU tensors among the processes of one machine, under any launcher. A collective is
-over when its call returns, with `async_op=True` too.
+It serves CPU tensors among the processes of one machine and one container, under any launcher, so
+a DDP script can use it. A collective is over when its call returns, with `async_op=True` too.
+
+- Collectives: `all_reduce`, `reduce`, `broadcast`, `all_gather`, `gather`, `scatter`,
+  `reduce_scatter`, `all_to_all`, `barrier`, their single-tensor and object forms, and `new_group`.
+  There is no `send` or `recv`: give those a Gloo group.
+- Reductions: `SUM`, `AVG`, `PRODUCT`, `MIN`, `MAX`, `BAND`, `BOR` and `BXOR`; `SUM` also of sparse
+  tensors.
+- Errors: `abreast.OutOfStep` for a mismatch, `abreast.WorkerLost` for a dead rank, and
+  `TimeoutError` after the group's timeout.
 """
 
 # The methods take what torch's Python and C++ callers pass, which its stubs do not describe.

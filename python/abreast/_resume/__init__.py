@@ -43,11 +43,12 @@ def resume(
 
     Args:
         folder: Where the checkpoints are. One run at a time may use it.
-        every: A number of batches, or a time such as `"10min"`.
+        every: The number of batches between saves, or a time such as `"10min"`.
         keep: How many checkpoints stay; None keeps all.
         **objects: What to save, under names of your choice: anything with `state_dict` and
-            `load_state_dict`, plain dicts and lists, tensors, generators and loaders. Checkpoints
-            are saved between the batches of the one named `loader`.
+            `load_state_dict`, plain dicts and lists, tensors, generators and loaders. None is
+            ignored. Checkpoints are saved between the batches of the one named `loader`; if you
+            use `abreast.loader`, pass what that returns.
 
     Raises:
         CheckpointError: The folder is in use, or its checkpoint does not fit these objects.

@@ -79,7 +79,11 @@ class Run:
         return self._resumed_from
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, from the epoch that the run is in. The last one ends with a save."""
+        """Like `range(count)`, from the epoch that the run is in.
+
+        The last epoch ends with a save, and so does a `break`. With no loader each epoch is a
+        step, so `for step in run.epochs(100_000)` is a loop over steps.
+        """
         return Epochs(self._loop, index(count))
 
     def batches(self, iterable: Iterable[T]) -> Wrapped[T]:
