@@ -157,22 +157,65 @@ mod tests {
 
     use super::*;
 
+    /// Released spellings: none may be dropped, or change its value.
+    const SIZES: &[(u64, &[&str])] = &[
+        (0, &["0", "0G", "0.4"]),
+        (4096, &["4096", "4096b", "4096 Byte", "4_096 bytes", "4096.", "4096,", "4095.5", "+4k"]),
+        (1 << 10, &["1K", "1Ki", "1KiB", "1 kibibyte"]),
+        (1 << 20, &["1M", "1Mi", "1MiB", "1 mebibyte"]),
+        (1 << 30, &["1G", "1Gi", "1GiB", "1 gibibyte"]),
+        (1 << 40, &["1T", "1Ti", "1TiB", "1 tebibyte"]),
+        (1 << 50, &["1P", "1Pi", "1PiB", "1 pebibyte"]),
+        (10_u64.pow(3), &["1kB", "1 kilobyte"]),
+        (10_u64.pow(6), &["1MB", "1 megabyte"]),
+        (10_u64.pow(9), &["1GB", "1 gigabyte"]),
+        (10_u64.pow(12), &["1TB", "1 terabyte"]),
+        (10_u64.pow(15), &["1PB", "1 petabyte"]),
+        (10 << 30, &["10g", "10240 MiB", "10.G", "10 G.", "\u{feff}10\u{a0}gibibytes\r\n"]),
+        (1 << 29, &[".5G", ",5G", "0,50 G", "0,5000G", "0.500G"]),
+        (1_500_000_000, &["1.5GB", "1,5 gb", "1500 megabytes", "1_500_000_000"]),
+        (1_288_490_189, &["1.2G"]),
+        (15 << 60, &["15360P"]),
+    ];
+
+    /// Likewise, in milliseconds.
+    const DURATIONS: &[(u64, &[&str])] = &[
+        (0, &["0", "0s", "0:0:0", "0.0000000001s"]),
+        (250, &["250ms", "250 msec", "250 millisecond", "250 Milliseconds", ".25", "0,25s"]),
+        (2000, &["2", "2.", "+2", "2s", "2 sec", "2 secs", "2 second", "2 SECONDS", "2_000ms"]),
+        (120_000, &["2m", "2M", "2 min", "2 mins", "2 minute", "\u{feff}2\u{a0}minutes\r\n"]),
+        (7_200_000, &["2h", "2 hr", "2 hrs", "2 hour", "2 hours", "1h 1h"]),
+        (129_600_000, &["1.5d", "1 day 12h", "1,5 days", "36:00:00"]),
+        (5_400_000, &["1.5h", "90 Min.", "1h30m", "30m1h", "1h+30m", "1h.5h", "0.5h 60m"]),
+        (5_400_000, &["1 hour, 30 minutes", "1h,30m,", "1:30:00", "0:90:0", " 1.5:0:0\r"]),
+        (442_800, &["0.123h"]),
+        (1500, &["0:00:01.5", "0:00:01,5"]),
+    ];
+
     #[test]
     fn sizes_are_read_as_people_type_them() {
-        for text in ["10G", "10g", "10 GiB", "10Gi", "10240 MiB", "\u{feff}10\u{a0}gibibytes\r\n"] {
-            assert_eq!(parse_size(text), Ok(10 << 30), "{text}");
-        }
-        for text in ["1.5GB", "1,5 gb", "1500 megabytes", "1_500_000_000"] {
-            assert_eq!(parse_size(text), Ok(1_500_000_000), "{text}");
+        for &(bytes, spellings) in SIZES {
+            for text in spellings {
+                assert_eq!(parse_size(text), Ok(bytes), "{text}");
+            }
         }
     }
 
     #[test]
     fn durations_are_read_as_people_type_them() {
-        for text in ["5400", "5400s", "1.5h", "90 Min.", "1h30m", "1 hour, 30 minutes", "1:30:00"] {
-            assert_eq!(parse_duration(text), Ok(Duration::from_secs(5400)), "{text}");
+        for &(millis, spellings) in DURATIONS {
+            for text in spellings {
+                assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+            }
         }
-        assert_eq!(parse_duration("250ms"), Ok(Duration::from_millis(250)));
+    }
+
+    #[test]
+    fn sizes_and_durations_are_written_in_about_three_digits() {
+        let sizes = [0, 512, 1536, 10 << 30, 123_456_789].map(format_size);
+        assert_eq!(sizes, ["0 B", "512 B", "1.5 KiB", "10 GiB", "118 MiB"]);
+        let durations = [0.04, 2.54, 119.0, 2280.0, 9000.0].map(Duration::from_secs_f64);
+        assert_eq!(durations.map(format_duration), ["40 ms", "2.5 s", "119 s", "38 min", "2.5 h"]);
     }
 
     #[test]
@@ -182,10 +225,14 @@ mod tests {
         assert!(size("").contains("a number is missing"));
         assert!(size("-1G").contains("negative"));
         assert!(size("10 gigs").contains("`gigs` is no unit of size"));
+        assert!(size("10s").contains("`s` is no unit of size"));
+        assert!(size("1 500M").contains("more than one number"));
         assert!(size("1,500M").contains("thousands or a fraction"));
         assert!(size("99999P").contains("too large"));
         assert!(duration("1:30").contains("hours and minutes, or"));
         assert!(duration("1h30").contains("30 has no unit"));
+        assert!(duration("10 parsecs").contains("`parsecs` is no unit of time"));
+        assert!(duration("999999999999999d").contains("too long"));
         assert!(duration("nan").contains("a number is missing"));
     }
 
