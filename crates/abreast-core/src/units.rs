@@ -1,6 +1,12 @@
 //! Sizes and durations, read as people type them and written back for people to read.
+//!
+//! `bytesize` and `humantime` know the units. Each is asked for the worth of one unit and not of
+//! the whole text, as they refuse or cut short numbers such as `1,5`, `0.123h` and `1.2G`.
 
 use std::time::Duration;
+
+use bytesize::ByteSize;
+use regex_lite::Regex;
 
 /// Text that is no size or duration.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,7 +27,7 @@ pub fn parse_size(text: &str) -> Result<u64, UnitError> {
             return Err("it has more than one number".to_owned());
         };
         let scale = bytes_in(unit).ok_or_else(|| format!("`{unit}` is no unit of size"))?;
-        let bytes = (number * scale).round();
+        let bytes = (number * scale as f64).round();
         if bytes < u64::MAX as f64 { Ok(bytes as u64) } else { Err("it is too large".to_owned()) }
     };
     read().map_err(|reason| UnitError {
@@ -69,23 +75,16 @@ fn rounded(number: f64) -> f64 {
     if number < 100.0 { (number * 10.0).round() / 10.0 } else { number.round() }
 }
 
-fn bytes_in(unit: &str) -> Option<f64> {
-    const SPELT: [[&str; 2]; 5] =
-        [["kilo", "kibi"], ["mega", "mebi"], ["giga", "gibi"], ["tera", "tebi"], ["peta", "pebi"]];
-    if matches!(unit, "" | "b" | "byte" | "bytes") {
-        return Some(1.0);
-    }
-    (1..).zip(SPELT).find_map(|(power, [decimal, binary])| {
-        let spelt = unit.trim_end_matches('s').strip_suffix("byte");
-        let base = match unit.strip_prefix(&decimal[..1])? {
-            "" | "i" | "ib" => 1024_f64,
-            "b" => 1000.0,
-            _ if spelt == Some(binary) => 1024.0,
-            _ if spelt == Some(decimal) => 1000.0,
-            _ => return None,
-        };
-        Some(base.powi(power))
-    })
+fn bytes_in(unit: &str) -> Option<u64> {
+    let symbol = match unit.trim_end_matches('s') {
+        "byte" => "b",
+        "kilobyte" | "megabyte" | "gigabyte" | "terabyte" | "petabyte" => &format!("{unit:.1}b"),
+        "kibibyte" | "mebibyte" | "gibibyte" | "tebibyte" | "pebibyte" => &format!("{unit:.1}ib"),
+        // To `bytesize`, a letter alone is a power of 1000.
+        _ if unit.len() == 1 && unit != "b" => &format!("{unit}ib"),
+        _ => unit,
+    };
+    format!("1{symbol}").parse().ok().map(|ByteSize(bytes)| bytes)
 }
 
 fn summed_seconds(text: &str) -> Result<f64, String> {
@@ -94,11 +93,9 @@ fn summed_seconds(text: &str) -> Result<f64, String> {
         "" if terms.len() == 1 => Ok(*number),
         "" => Err(format!("{number} has no unit")),
         "ms" | "msec" | "millisecond" | "milliseconds" => Ok(number / 1e3),
-        "s" | "sec" | "secs" | "second" | "seconds" => Ok(*number),
-        "m" | "min" | "mins" | "minute" | "minutes" => Ok(number * 60.0),
-        "h" | "hr" | "hrs" | "hour" | "hours" => Ok(number * 3600.0),
-        "d" | "day" | "days" => Ok(number * 86400.0),
-        _ => Err(format!("`{unit}` is no unit of time")),
+        _ => humantime::parse_duration(&format!("1{unit}"))
+            .map(|one| number * one.as_secs_f64())
+            .map_err(|_| format!("`{unit}` is no unit of time")),
     };
     terms.iter().map(in_seconds).sum()
 }
@@ -112,28 +109,15 @@ fn clock_seconds(text: &str) -> Result<f64, String> {
     }
 }
 
-/// Splits text into numbers, each with the letters that follow it, in lower case.
+/// Splits text into numbers, each with the unit that follows it, in lower case.
 fn terms(text: &str) -> Result<Vec<(f64, String)>, String> {
-    let mut rest = text.trim_matches(is_blank);
-    if rest.starts_with('-') {
+    let text = text.replace(is_blank, " ").to_lowercase();
+    if text.trim().starts_with('-') {
         return Err("it is negative".to_owned());
     }
-    let mut terms = Vec::new();
-    loop {
-        let digits = take(&mut rest, |c| c.is_ascii_digit() || "+.,_".contains(c));
-        take(&mut rest, is_blank);
-        terms.push((number(digits)?, take(&mut rest, char::is_alphabetic).to_lowercase()));
-        take(&mut rest, |c| is_blank(c) || c == ',');
-        if rest.trim_end_matches('.').is_empty() {
-            return Ok(terms);
-        }
-    }
-}
-
-fn take<'a>(rest: &mut &'a str, wanted: impl Fn(char) -> bool) -> &'a str {
-    let (taken, left) = rest.split_at(rest.find(|c| !wanted(c)).unwrap_or(rest.len()));
-    *rest = left;
-    taken
+    let term = Regex::new("([0-9+.,_]*) *([^0-9+.,_ ]*)[ ,]*").expect("the pattern is valid");
+    let terms = term.captures_iter(text.trim().trim_end_matches('.'));
+    terms.map(|term| Ok((number(&term[1])?, term[2].to_owned()))).collect()
 }
 
 /// Reads `1.5`, `1,5` or `10_000`, but not `1,500`, whose value depends on the writer's country.
