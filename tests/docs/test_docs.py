@@ -2,6 +2,9 @@
 
 import os
 import re
+import shutil
+import sys
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +21,7 @@ LEFT_OUT = {
     r".*\btarget/release/": "needs a Rust program: crates/abreast-candle/tests",
     r"abreast (demo|doctor|top)\b": "has tests of its own",
 }
+OLD_WEIGHTS = ROOT / "crates/abreast-store/tests/samples/wrapped-legacy.pt"
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -43,6 +47,12 @@ def stand_in_for(command):
 
 
 @cache
+def sources():
+    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("crates/*/src/**/*.rs")]
+    return "".join(path.read_text() for path in files)
+
+
+@cache
 def help_of(*command):
     return run(ABREAST, *command, "--help").stdout
 
@@ -64,6 +74,26 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+@every_page
+def test_no_two_headings_have_one_anchor(page):
+    assert [anchor for anchor, count in Counter(anchors(page)).items() if count > 1] == []
+
+
+def test_readme_lists_every_page():
+    index = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in index] == []
+
+
+def test_pages_that_the_sources_name_exist():
+    named = set(re.findall(r"\bdocs/[\w-]+\.md", sources()))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
+
+
+def test_python_api_is_that_of_todays_docstrings():
+    made = run(sys.executable, Path(__file__).with_name("python_api.py")).stdout
+    assert (ROOT / "docs/python-api.md").read_text() == made, "out of date: run `make docs`"
 
 
 @every_page
@@ -94,11 +124,10 @@ def test_make_targets_exist(page):
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("crates/*/src/**/*.rs")]
-    source = "".join(path.read_text() for path in files)
-    source = re.sub(r'"\n\s*f?"|\\\n\s*', "", source)  # Joins strings that span lines.
+    source = re.sub(r'"\n\s*f?"|\\\n\s*', "", sources())  # Joins strings that span lines.
     page = (ROOT / "docs/troubleshooting.md").read_text()
-    messages = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
+    cells = re.findall(r"^\| (`.+?`) \|", page, re.MULTILINE)
+    messages = re.findall(r"`([^`]+)`", " ".join(cells))
     pieces = [piece.strip() for message in messages for piece in message.split("…")]
     assert pieces and not [piece for piece in pieces if piece not in source]
 
@@ -127,7 +156,5 @@ def test_commands_run(page, tmp_path):
             (tmp_path / name).write_text(text)
         assert re.match(r"(\w+=\S+ )*(abreast|python) ", command), f"mark as not run: {command}"
         if weights := re.search(r"checkpoint import (\S+)", command):
-            import torch
-
-            torch.save({"state_dict": torch.nn.Linear(2, 2).state_dict()}, tmp_path / weights[1])
+            shutil.copy(OLD_WEIGHTS, tmp_path / weights[1])
         run("bash", "-c", command, cwd=tmp_path, env=env, input="")
