@@ -11,6 +11,7 @@ use std::{env, fs};
 use abreast_core::units::parse_duration;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command};
+use encoding_rs::UTF_8;
 use toml::{Table, Value};
 
 use crate::launch::{DeviceOptions, Options};
@@ -164,16 +165,16 @@ impl Project {
         let Ok(bytes) = fs::read(&file) else { return Ok(None) };
         let unreadable =
             || Failure::usage(format!("cannot read the settings in {}", file.display()));
-        // Without the zeros of UTF-16. A file that does not speak of abreast may be as it likes.
-        let text = String::from_utf8_lossy(&bytes);
+        let (text, ..) = UTF_8.decode(&bytes);
+        // A file that does not speak of abreast may be as it likes. One that does is never passed
+        // over, even if a wrong encoding has put zeros between the letters.
         if !text.replace('\0', "").contains("abreast") {
             return Ok(None);
         }
-        if text.contains('\0') {
-            return Err(unreadable().cause("it is in UTF-16").hint("save it as UTF-8"));
-        }
-        let mut root: Table = (text.trim_start_matches('\u{feff}').parse())
-            .map_err(|error: toml::de::Error| unreadable().cause(error.to_string().trim_end()))?;
+        let mut root = text.parse::<Table>().map_err(|error| {
+            let hint = "the file must be TOML, saved as UTF-8";
+            unreadable().cause(say::printable(error.to_string().trim_end())).hint(hint)
+        })?;
         let tools = root.get_mut("tool").and_then(Value::as_table_mut);
         match tools.and_then(|tools| tools.remove("abreast")) {
             Some(Value::Table(table)) => Ok(Some(Self { file, table })),
@@ -223,5 +224,45 @@ fn as_word(value: &Value) -> String {
         Value::Datetime(time) => time.to_string(),
         Value::Array(items) => items.iter().map(as_word).collect::<Vec<_>>().join(","),
         Value::Table(_) => "{...}".to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "# Café\r\n[tool.abreast]\r\nworkers = 3\r\n";
+
+    fn workers(bytes: &[u8]) -> Result<Option<String>, Failure> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        let project = Project::read(file.path().to_owned())?;
+        Ok(project.and_then(|project| project.setting("workers")).map(|setting| setting.value))
+    }
+
+    fn utf16(text: &str, bytes_of: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(bytes_of).collect()
+    }
+
+    #[test]
+    fn settings_are_read_however_an_editor_saved_them() {
+        let marked = format!("\u{feff}{TEXT}");
+        for bytes in [
+            TEXT.into(),
+            TEXT.chars().map(|latin1| latin1 as u8).collect(),
+            utf16(&marked, u16::to_le_bytes),
+            utf16(&marked, u16::to_be_bytes),
+            format!("\u{feff}{marked}").into(),
+            marked.into(),
+        ] {
+            assert_eq!(workers(&bytes), Ok(Some("3".to_owned())), "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn an_unreadable_file_is_an_error_only_if_it_speaks_of_abreast() {
+        let unmarked = |text| workers(&utf16(text, u16::to_le_bytes));
+        assert!(unmarked(TEXT).unwrap_err().to_string().contains("saved as UTF-8"));
+        assert_eq!(unmarked("[tool.ruff]\n"), Ok(None));
     }
 }

@@ -117,9 +117,10 @@ impl Lease {
     /// Leaves a note for those who find the GPU taken. The lease holds without it.
     pub fn sign(&self, script: &str) {
         let uid = rustix::process::getuid().as_raw();
+        let name = uzers::get_current_username().and_then(|name| name.into_string().ok());
         let note = Holder {
             pid: Some(process::id()),
-            user: Some(user_name(uid).unwrap_or_else(|| uid.to_string())),
+            user: Some(name.unwrap_or_else(|| uid.to_string())),
             script: Some(script.to_owned()),
             since: Some(unix_millis()),
         };
@@ -189,12 +190,6 @@ fn read_note(path: &Path) -> Option<Holder> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
     serde_json::from_reader(io::BufReader::new(file.take(8192))).ok()
-}
-
-fn user_name(uid: u32) -> Option<String> {
-    let users = fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let line = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()));
-    line.and_then(|line| line.split(':').next()).map(str::to_owned)
 }
 
 fn unix_millis() -> u64 {

@@ -62,8 +62,8 @@ impl Manifest {
             let found = bytes.len();
             return Err(malformed(format!("it has {found} bytes, and the limit is {MAX_BYTES}")));
         }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let mut json: Json = serde_json::from_slice(bytes).map_err(|e| malformed(e.to_string()))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let mut json: Json = serde_json::from_str(&text).map_err(|e| malformed(e.to_string()))?;
 
         // The version is judged first: a later format may have other fields and another checksum.
         match json.get("version").and_then(Json::as_u64) {

@@ -81,6 +81,10 @@ fn a_manifest_survives_an_editor_that_changes_no_value() {
     let path = open(folder.path(), 3).save(&state(1)).unwrap();
     replace(path.join("manifest.json"), "\n", "\r\n\t");
     edit(path.join("manifest.json"), |bytes| ["\u{feff}".as_bytes(), &bytes].concat());
+    assert_eq!(Checkpoint::open(&path).unwrap().load().unwrap(), state(1));
+    edit(path.join("manifest.json"), |bytes| {
+        str::from_utf8(&bytes).unwrap().encode_utf16().flat_map(u16::to_le_bytes).collect()
+    });
     assert_eq!(Checkpoint::open(path).unwrap().load().unwrap(), state(1));
 }
 

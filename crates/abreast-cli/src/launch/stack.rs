@@ -55,6 +55,7 @@ fn readable(dump: &str) -> String {
 
 fn source(file: &str, from_number: &str) -> Option<String> {
     let number: usize = from_number.split(' ').next()?.parse().ok()?;
-    let text = std::fs::read_to_string(file).ok()?;
+    let bytes = std::fs::read(file).ok()?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     Some(text.lines().nth(number.checked_sub(1)?)?.trim().to_owned())
 }

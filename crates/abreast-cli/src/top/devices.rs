@@ -1,10 +1,9 @@
 //! How busy and how full this machine's devices are.
 
-use std::fs;
-
 use abreast_devices::lease::{Holder, Leases};
 use abreast_devices::nvml::{self, Driver};
 use abreast_devices::{Gpu, cpu, memory};
+use procfs_core::{FromRead, LoadAverage};
 use serde::Serialize;
 
 use crate::say;
@@ -68,12 +67,11 @@ impl Probe {
 
 fn host() -> Device {
     let (cores, (memory_used, memory_total)) = (cpu::cores(), memory::used_and_total().unzip());
-    let loads = fs::read_to_string("/proc/loadavg").unwrap_or_default();
-    let load = loads.split(' ').next().and_then(|load| load.parse::<f64>().ok());
+    let load = LoadAverage::from_file("/proc/loadavg").ok().map(|load| load.one);
     Device {
         id: "CPU".to_owned(),
         name: say::count(cores, "core"),
-        busy: load.map(|load| (100.0 * load / cores as f64).round().min(100.0) as u32),
+        busy: load.map(|load| (100.0 * load / cores as f32).round().min(100.0) as u32),
         memory_used,
         memory_total,
         status: load.map_or(String::new(), |load| format!("load {load:.1}")),

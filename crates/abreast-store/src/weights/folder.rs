@@ -64,10 +64,10 @@ pub fn main_file(path: &Path) -> Result<PathBuf> {
 }
 
 fn read_index(path: &Path) -> Result<Index> {
-    let text = disk::map(path).map_err(Error::io("read", path))?;
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let bytes = disk::map(path).map_err(Error::io("read", path))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let why = |why| Refusal::Malformed(format!("it is no index of shards: {why}"));
-    serde_json::from_slice(text).map_err(why).map_err(Refusal::of(path))
+    serde_json::from_str(&text).map_err(why).map_err(Refusal::of(path))
 }
 
 pub fn index_of(shard: &Path) -> Option<PathBuf> {
