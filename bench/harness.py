@@ -48,9 +48,10 @@ def abreast_run(
     return [*limit, command, "run", "-n", str(workers), "--devices", "cpu", *mode]
 
 
-def torchrun(workers: int) -> Command:
+def torchrun(workers: int, allocator: Sequence[str] = ALLOCATOR) -> Command:
     local = ["--standalone", "--local-addr", "127.0.0.1"]
-    return [*python(1), "-m", "torch.distributed.run", *local, "--nproc-per-node", str(workers)]
+    launcher = [*python(1, allocator), "-m", "torch.distributed.run"]
+    return [*launcher, *local, "--nproc-per-node", str(workers)]
 
 
 def mpiexec(workers: int) -> Command:
