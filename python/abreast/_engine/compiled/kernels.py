@@ -13,8 +13,8 @@ from abreast._engine.compiled import collectives
 from abreast._engine.compiled.axes import Cut, size_of, sizes_of
 from abreast._engine.compiled.building import Builder, Proxy, Value, aten, wide
 from abreast._engine.ops.kernels.losses import MEAN, NONE
-from abreast._engine.ops.operation import Kwargs
 from abreast._engine.world import world
+from abreast._values.arguments import Kwargs
 
 Results = list[tuple[Proxy, Cut | None]] | None
 """Each with the rows that it has. None if the kernel is not for this call."""
@@ -126,11 +126,15 @@ def flex_attention(build: Builder, op: Any, args: list[Any]) -> Results:
             with function.graph.inserting_after(inputs[-1]):
                 positions = function.graph.placeholder("positions")
             with function.graph.inserting_after(positions):
-                number = function.graph.call_function(aten.index.Tensor, (positions, [inputs[row]]))
+                wide = function.graph.call_function(aten.index.Tensor, (positions, [inputs[row]]))
+            # Inductor's CPU kernel can't be given a tensor that the outer graph has converted.
+            with function.graph.inserting_after(wide):
+                convert = torch.ops.prims.convert_element_type.default
+                number = function.graph.call_function(convert, (wide, torch.int32))
             for user in users:
                 user.replace_input_with(inputs[row], number)
             function.recompile()
-            buffers += (build.positions(cut, parts[0].like.device).to(torch.int32),)
+            buffers += (build.positions(cut, parts[0].like.device),)
         return build.module(function), buffers
 
     (score, for_score), (mask, for_mask) = (
