@@ -25,6 +25,8 @@ jobs:
           - { runner: ubuntu-24.04, command: .ci/run }
           - { runner: ubuntu-24.04-arm, command: .ci/run }
           - { runner: ubuntu-24.04, command: make test-install }
+          - { runner: ubuntu-24.04, command: make test-oldest }
+          - { runner: ubuntu-24.04, command: make test-newest }
     steps:
       - uses: actions/checkout@v4
         with:

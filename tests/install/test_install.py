@@ -27,14 +27,14 @@ def say(python, expression, **options):
     return run(python, "-c", f"print({expression})", **options).stdout.strip()
 
 
-def install(source, folder, torch_from=sys.executable):
+def install(source, folder):
     """Makes an environment with `source` in it, and returns its `bin`."""
-    run(torch_from, "-m", "venv", "--without-pip", folder / "env")
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
     python = folder / "env/bin/python"
     run(*PIP, "--python", python, "install", "--no-deps", source, cwd=folder, **BUILDING)
     # A folder named in a .pth file has its own .pth files ignored, and so the checkout too.
     packages = "__import__('sysconfig').get_path('platlib')"
-    Path(say(python, packages), "borrowed.pth").write_text(say(torch_from, packages))
+    Path(say(python, packages), "borrowed.pth").write_text(say(sys.executable, packages))
     assert Path(say(python, "__import__('abreast').__file__", cwd=folder)).is_relative_to(folder)
     return python.parent
 
@@ -81,11 +81,3 @@ def test_demo_runs_when_installed_from(source, request, tmp_path):
     demo = run(commands / "abreast", "demo", "-n", 2, "--steps", 16, cwd=tmp_path)
     several = re.search(r"^ +2 +[\d.]+% .* (\S+)$", demo.stdout, re.MULTILINE)
     assert several and float(several[1]) < 1e-3, demo.stdout  # The losses' largest difference.
-
-
-def test_corpus_passes_on_the_oldest_torch(wheel, tmp_path):
-    oldest = os.environ.get("OLDEST_PYTHON") or pytest.skip("`make test-install` runs this")
-    python = install(wheel, tmp_path, torch_from=oldest) / "python"
-    promised = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
-    assert say(python, "__import__('torch').__version__").startswith(f"{promised}.")
-    run(python, "-m", "pytest", "--quiet", ROOT / "tests/corpus", cwd=tmp_path, timeout=3000)
