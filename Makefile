@@ -33,6 +33,8 @@ lint: setup
 	PYO3_PYTHON=$(abspath $(BIN))/python cargo clippy --quiet --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/python tests/lint/outside_compat.py python
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --concise --mypy-config-file tests/install/stubtest.ini \
 		--allowlist tests/install/stubtest.allow abreast._native

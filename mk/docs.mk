@@ -1,5 +1,6 @@
 .PHONY: docs
 
-## Make docs/python-api.md again, after a change to a public signature or docstring.
+## Make the pages that come from the code again: the Python API, and what we patch.
 docs: setup
 	page=$$($(BIN)/python tests/docs/python_api.py) && printf '%s\n' "$$page" > docs/python-api.md
+	page=$$($(BIN)/python tests/docs/patches_page.py) && printf '%s\n' "$$page" > docs/patches.md

@@ -125,12 +125,12 @@ def compiled(case):
 
     def run(wrap):
         import torch._dynamo
-        from abreast import _report
         from abreast._engine.compiled import graph
-        from abreast._place import is_alone
+        from abreast._runtime import report
+        from abreast._runtime.place import is_alone
 
         torch._dynamo.reset()
-        _report._said.clear()  # Each line is told once a run, and many cases have the same.
+        report._said.clear()  # Each line is told once a run, and many cases have the same.
         with mock.patch.object(graph, "_divides", lambda: not is_alone()):
             return case(wrap)
 
@@ -172,7 +172,7 @@ def references(cases, options):
     """By name. Each is made by the first worker to have time for it."""
     import abreast
     from abreast._engine import peers
-    from abreast._place import alone
+    from abreast._runtime.place import alone
 
     folder = Path(abreast.once(tempfile.mkdtemp))
     with alone():

@@ -15,8 +15,8 @@ from abreast._native import __version__
 
 if sys.platform == "linux":
     from abreast import _cluster
-    from abreast._place import device, workers
-    from abreast._place import rank_for_the_script as rank
+    from abreast._runtime.place import device, workers
+    from abreast._runtime.place import rank_for_the_script as rank
 
     _cluster.prepare()
 else:

@@ -1,13 +1,15 @@
 """Makes a model parallel, for `abreast.parallel` and for the stand-in for `nn.DataParallel`."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
-from abreast import _record
-from abreast._place import is_alone, place, workers
+from abreast._runtime.counting import count_rows_of
+from abreast._runtime.place import is_alone, place, workers
+from abreast._transport import connect
+from abreast._values.tensors import is_dense
 
 
 @dataclass
@@ -34,13 +36,34 @@ def make_parallel(
     for observer in observers:
         observer(model)
     if workers() == 1 and max_rows is None:
-        _record.count_rows_of(model)
+        count_rows_of(model)
         return
     if place().job and os.getpid() == place().process and not is_alone():
-        from abreast._agreeing import take_weights
-
-        take_weights(model)
+        _take_weights(model)
 
     from abreast._engine import install  # A run of one worker is spared importing it.
 
     install(model, split or {}, whole, max_rows, accumulate)
+
+
+def _take_weights(model: nn.Module) -> None:
+    """Another launcher's ranks may each have drawn theirs without a seed."""
+    link = connect()
+    for name, tensor in _tensors_of(model):
+        link.broadcast(tensor.detach(), f"taking the lead's `{name}`")
+
+
+def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers and plain attributes, such as a random projection."""
+    attributes = (
+        (f"{path}.{name}".lstrip("."), value)
+        for path, module in model.named_modules()
+        for name, value in sorted(vars(module).items())
+        if type(value) is Tensor
+    )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers(), *attributes):
+        if nn.parameter.is_lazy(tensor) or type(tensor) not in (Tensor, nn.Parameter):
+            continue
+        if is_dense(tensor):
+            # An expanded tensor can be written only where it has elements of its own.
+            yield name, tensor[tuple(slice(None if step else 1) for step in tensor.stride())]

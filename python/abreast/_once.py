@@ -4,11 +4,11 @@ from collections.abc import Callable
 from multiprocessing import parent_process
 from typing import ParamSpec, TypeVar
 
-from abreast._cluster import join
+from abreast._cluster import enlist
 from abreast._errors import AbreastError
-from abreast._outcome import Outcome, first_problem
-from abreast._place import alone, is_alone, rank, workers
+from abreast._runtime.place import alone, is_alone, rank, workers
 from abreast._transport import connect, pickles
+from abreast._transport.outcome import Outcome, first_problem
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -34,7 +34,7 @@ def once(
             f"abreast.once needs a function, but got {type(fn).__name__}; "
             "write `abreast.once(fn, x)`, not `abreast.once(fn(x))`"
         )
-    join()
+    enlist()
     if workers() == 1 or is_alone():
         with alone():
             return fn(*args, **kwargs)
@@ -77,14 +77,14 @@ def once(
 
 
 def _encode(outcome: Outcome) -> bytes:
-    from abreast._generators import states_of_process
+    from abreast._values.generators import states_of_process
 
     with alone():
         return pickles.dumps((outcome, states_of_process()))
 
 
 def _decode(message: bytes) -> Outcome:
-    from abreast._generators import set_states_of_process
+    from abreast._values.generators import set_states_of_process
 
     outcome, states = pickles.loads(message)
     set_states_of_process(states)

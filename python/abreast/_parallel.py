@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from abreast import _optim
-from abreast._cluster import join
+from abreast._cluster import enlist
 from abreast._models import finding, make_parallel
-from abreast._place import workers
+from abreast._runtime.place import workers
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -51,7 +51,7 @@ def parallel(
     if max_rows is not None:
         _check_count("max_rows", max_rows)
     if workers() > 1 or max_rows is not None:
-        join()
+        enlist()
         _optim.install(torch)
     finding.is_on = finding.is_on_for_loaders = False
     make_parallel(model, split, whole, max_rows, accumulate)

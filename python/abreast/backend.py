@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast._compat.tensors import sparse_count
 from abreast._errors import AbreastError
 from abreast._native import comm
 from abreast._transport.shared import SharedMemory
@@ -205,7 +206,7 @@ class _ProcessGroup(dist.ProcessGroup):
 
     def _sum_sparse(self, tensor: Tensor, tag: str) -> None:
         own = tensor.detach().coalesce()
-        entries = [int(count) for count in self._link.exchange(b"%d" % own._nnz(), tag)]
+        entries = [int(count) for count in self._link.exchange(b"%d" % sparse_count(own), tag)]
         indices = own.indices().new_empty(own.sparse_dim(), sum(entries))
         self._link.gather(own.indices(), indices, own.sparse_dim(), entries, tag)
         entry = own.shape[own.sparse_dim() :]

@@ -18,8 +18,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from abreast import CheckpointError, _report, _resume
+from abreast import CheckpointError, _resume
 from abreast._resume import history
+from abreast._runtime import report
 from launch import plain, write
 from torch import nn
 from torch.optim import lr_scheduler as schedules
@@ -426,7 +427,7 @@ def test_a_checkpoint_of_the_first_release_still_resumes(tmp_path):
 
 @pytest.mark.parametrize("is_complete", [False, True])
 def test_state_that_was_left_out_is_named(is_complete, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(_report, "_said", set())
+    monkeypatch.setattr(report, "_said", set())
     model, teacher = nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2)
     head, average = model[0], torch.optim.swa_utils.AveragedModel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

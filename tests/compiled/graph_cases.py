@@ -189,18 +189,19 @@ case_autocast.tolerance = 2e-2
 
 
 def attending(wrap, backend):
-    lengths, slopes = torch.tensor([3, 8, 5, 2, 7]), torch.rand(5).float()
+    # At a length of 8, Inductor's CPU kernel gives wrong values in one process too.
+    lengths, slopes = torch.tensor([3, 32, 15, 2, 27]), torch.rand(5).float()
 
     def body(net, x):
-        heads = net.a(x).view(5, 8, 2, 16).transpose(1, 2)
+        heads = net.a(x).view(5, 32, 2, 16).transpose(1, 2)
         bias = lambda score, row, _, i, j: score + slopes[row] * (i - j)  # noqa: E731
         return flex_attention(heads, heads.sin(), heads.cos(), bias, mask)
 
-    mask = create_block_mask(lambda row, _, i, j: j < lengths[row], 5, None, 8, 8, "cpu")
+    mask = create_block_mask(lambda row, _, i, j: j < lengths[row], 5, None, 32, 32, "cpu")
     model = wrap.model(Net(body, a=nn.Linear(4, 32)).float())
     with torch.no_grad():
         forward = torch.compile(model, fullgraph=True, backend=backend)
-        return {"out": forward(torch.randn(5, 8, 4).float())}
+        return {"out": forward(torch.randn(5, 32, 4).float())}
 
 
 @compiled

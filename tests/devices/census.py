@@ -11,12 +11,12 @@ from unittest.mock import patch
 import fused
 import torch
 import torch.nn.functional as F
-from abreast._doctor.models import WORKLOADS, Size
+from abreast._commands.doctor.models import WORKLOADS, Size
 from abreast._engine.ops.following import Follower, NeedsCut, NotRowWise
 from abreast._engine.ops.operation import FACTORIES, fates_of, operation, output_layout
 from abreast._engine.tensor.layout import Layout, cut_spec
-from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import world
+from abreast._values.arguments import tensors_among
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -6,7 +6,8 @@ Import it before abreast has joined a run. Values come out wrong; shapes and cos
 import os
 from collections import Counter
 
-from abreast import _place, _transport
+from abreast import _transport
+from abreast._runtime.place import place
 
 
 class Counted(_transport.Transport):
@@ -14,8 +15,8 @@ class Counted(_transport.Transport):
         self.rank, self.workers, self.counts = 0, workers, Counter()
 
     def _count(self, kind, tensors):
-        place = "host" if tensors[0].is_cpu else "device"
-        self.counts[f"{place} collectives"] += 1
+        side = "host" if tensors[0].is_cpu else "device"
+        self.counts[f"{side} collectives"] += 1
         self.counts[f"{kind} bytes"] += sum(tensor.nbytes for tensor in tensors)
 
     def sum(self, tensor, tag):
@@ -48,7 +49,7 @@ class Counted(_transport.Transport):
 
 def lead(workers):
     os.environ.update(ABREAST_RANK="0", ABREAST_WORKERS=str(workers), ABREAST_DEVICE="cpu")
-    _place.place.cache_clear()
+    place.cache_clear()
     link = Counted(workers)
     _transport._inherited = lambda: link
     return link

@@ -15,7 +15,7 @@ import abreast  # noqa: E402
 import strict  # noqa: E402
 import torch  # noqa: E402
 from abreast import _optim  # noqa: E402
-from abreast._doctor.models import WORKLOADS, Size  # noqa: E402
+from abreast._commands.doctor.models import WORKLOADS, Size  # noqa: E402
 from abreast._effects.actor import ledger  # noqa: E402
 from abreast._engine.guards import agreement  # noqa: E402
 

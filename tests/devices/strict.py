@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import simulated
 import torch
-from abreast._place import place
+from abreast._runtime.place import place
 from simulated import CPU, DEVICE, _alias, _to_host, aten
 
 counts = Counter()

@@ -16,8 +16,8 @@ from unittest.mock import patch
 import abreast
 import strict
 import torch
-from abreast._doctor import sameness as architectures
-from abreast._doctor.models import Size
+from abreast._commands.doctor import sameness as architectures
+from abreast._commands.doctor.models import Size
 from abreast._engine.grads import repeats
 from abreast._engine.ops.kernels import conversions, draws
 from abreast._engine.tensor import layout

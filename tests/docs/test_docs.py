@@ -8,6 +8,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import patches_page
 import pytest
 from launch import ABREAST, ROOT, on_workers, run
 from pages import PAGES, anchors, blocks, code_spans, links
@@ -94,6 +95,10 @@ def test_pages_that_the_sources_name_exist():
 def test_python_api_is_that_of_todays_docstrings():
     made = run(sys.executable, Path(__file__).with_name("python_api.py")).stdout
     assert (ROOT / "docs/python-api.md").read_text() == made, "out of date: run `make docs`"
+
+
+def test_the_page_of_patches_is_todays():
+    assert (ROOT / "docs/patches.md").read_text() == patches_page.page(), "run `make docs`"
 
 
 @every_page

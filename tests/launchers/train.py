@@ -92,7 +92,7 @@ def main(folder, twist=""):
     torch.set_rng_state(states[0]), np.random.set_state(states[1]), random.setstate(states[2])
     gaps = [abs(a - b) for a, b in zip(losses, train(plain, data), strict=True)]
     gaps += [float((value - saved[name]).abs().max()) for name, value in plain.state_dict().items()]
-    link, job = abreast._transport.connect(), abreast._place.place().job
+    link, job = abreast._transport.connect(), abreast._runtime.place.place().job
     report = {
         "losses": losses,
         "gap": max(gaps),

@@ -7,8 +7,8 @@ import time
 
 import abreast
 import torch
-from abreast import _record
-from abreast._report import note
+from abreast._runtime import record
+from abreast._runtime.report import note
 from torch import nn
 
 ATTACK = (
@@ -30,7 +30,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 loader = abreast.loader(torch.utils.data.DataLoader(torch.randn(120, 8), 10))
 run = abreast.resume("saved", every=4, model=model, optimizer=optimizer, loader=loader)
 note(ATTACK + "\udcff")
-_record.decision(abreast.workers(), ATTACK)
+record.decision(abreast.workers(), ATTACK)
 
 for _ in run.epochs(1):
     for x in loader:

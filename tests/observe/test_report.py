@@ -128,7 +128,7 @@ def test_abreasts_own_time_is_a_part_of_its_own_and_the_advice_follows(tmp_path)
     source = """
         import time, abreast
         from abreast._native import steps
-        from abreast._record import Phase, Spending, exchanged
+        from abreast._runtime.record import Phase, Spending, exchanged
         from abreast._transport import connect
         for _ in range(4):
             with Spending(Phase.MODEL), Spending(Phase.OWN):

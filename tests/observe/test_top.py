@@ -16,7 +16,7 @@ DEADLINE = 120
 SCRIPT = """
 import time, abreast
 from abreast._native import steps
-from abreast._record import Phase, Spending
+from abreast._runtime.record import Phase, Spending
 from abreast._transport import connect
 while True:
     with Spending(Phase.OWN):

@@ -221,5 +221,5 @@ def test_a_run_goes_on_where_no_log_can_be_written(project):
 
 
 def test_importing_abreast_imports_no_torch():
-    code = "import sys, abreast, abreast._worker; sys.exit('torch' in sys.modules)"
+    code = "import sys, abreast, abreast._commands.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

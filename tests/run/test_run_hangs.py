@@ -48,7 +48,7 @@ def test_with_no_timeout_a_hang_is_reported_and_the_run_waits(project):
 
 def test_long_validation_and_code_that_runs_alone_are_no_hangs(project):
     project.write("""
-        from abreast._place import alone
+        from abreast._runtime.place import alone
         for _ in range(50): meet()
         time.sleep(2.5)
         meet()

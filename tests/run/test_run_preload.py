@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from abreast._worker.preload import early_imports
+from abreast._commands.worker.preload import early_imports
 
 TORCH = ["torch"]
 

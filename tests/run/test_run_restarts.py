@@ -3,7 +3,7 @@
 import re
 
 ATTEMPTS = """
-    from abreast._board import show_step
+    from abreast._runtime.board import show_step
     attempt = len(list(Path().glob("attempt-*")))
     meet()
     Path(f"attempt-{attempt}").touch()

@@ -17,7 +17,7 @@ def finish(terminal):
 def test_the_lead_prompts_once_and_all_workers_get_the_answers(project):
     project.write("""
         import getpass, readline
-        from abreast._place import alone
+        from abreast._runtime.place import alone
         print("sized", tuple(os.get_terminal_size()), sys.stdout.isatty()) if rank == 0 else None
         answers = [sys.stdin.isatty(), input("name? ")]
         if rank == 0:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from abreast._check.digest import digest
+from abreast._commands.check.digest import digest
 from abreast._native.check import Recording
 from launch import ABREAST, run, write
 from safetensors import safe_open

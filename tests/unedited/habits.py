@@ -24,17 +24,17 @@ import time
 import traceback
 import uuid
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import abreast
 import filelock
-import h5py
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from abreast._engine import traffic
-from abreast._place import place
+from abreast._runtime.place import place
 from abreast._transport import connect
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -184,11 +184,6 @@ def case_arrays_and_archives():
     with zipfile.ZipFile("two.npz", "a") as archive:
         archive.writestr("note", "eight")
     safetensors.torch.save_file({"x": torch.ones(3)}, "nine.safetensors")
-    for mode in "waa":
-        with h5py.File("ten.h5", mode) as file:
-            file[f"part {len(file)}"] = values
-    with h5py.File("ten.h5") as file:
-        parts = list(file)
     read = np.load("one.npy"), np.load("two.npz")["arr_0"], np.fromfile("four.bin"), mapped
     texts = (
         gzip.decompress(Path("six.gz").read_bytes()).decode(),
@@ -197,9 +192,20 @@ def case_arrays_and_archives():
     return (
         [*map(np.sum, read)],
         texts,
-        parts,
         rounded(safetensors.torch.load_file("nine.safetensors")["x"]),
     )
+
+
+def case_h5py():
+    if not find_spec("h5py"):
+        return "not installed"
+    import h5py
+
+    for mode in "waa":
+        with h5py.File("ten.h5", mode) as file:
+            file[f"part {len(file)}"] = np.arange(3.0)
+    with h5py.File("ten.h5") as file:
+        return list(file)
 
 
 def case_temporary_files_and_locks():

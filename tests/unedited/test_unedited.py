@@ -80,7 +80,7 @@ KILLED = """
     from pathlib import Path
 
     def die(when):
-        from abreast._place import alone, rank
+        from abreast._runtime.place import alone, rank
         with alone():
             if sys.argv[1:] == [when, str(rank())] and not Path("died").exists():
                 Path("died").touch()
@@ -88,7 +88,7 @@ KILLED = """
 
     class Slow:
         def __fspath__(self):
-            from abreast._place import is_alone
+            from abreast._runtime.place import is_alone
             if is_alone():
                 die("acting")
             return "final"

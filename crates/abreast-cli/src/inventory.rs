@@ -19,7 +19,7 @@ pub enum Inventory {
     Counted(Vec<Counted>),
 }
 
-/// A GPU as `abreast._gpu.count` describes it.
+/// A GPU as `abreast._commands.gpus` describes it.
 #[derive(Deserialize)]
 struct Described {
     name: String,
@@ -39,7 +39,7 @@ impl Inventory {
     /// Also warns of a mistake in `CUDA_VISIBLE_DEVICES`.
     pub fn open(context: &Context) -> Result<Self, Failure> {
         let Some(driver) = Driver::open().map_err(explain)? else {
-            let described = context.ask_python("abreast._gpu.count").unwrap_or_default();
+            let described = context.ask_python("abreast._commands.gpus").unwrap_or_default();
             let mut lists = [VISIBLE_TO_HIP, VISIBLE].into_iter().flat_map(env::var);
             let list = lists.find(|list| !list.is_empty());
             return Ok(Self::Counted(identify(described, list.as_deref())));

@@ -40,6 +40,6 @@ pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
         let _ = error.print();
         return Ok(Exit::USAGE);
     }
-    let mut installer = command(&context.python_words("abreast._notebook.spec")?, &[]);
+    let mut installer = command(&context.python_words("abreast._commands.notebook.spec")?, &[]);
     Err(installer.arg(args.name).args(args.flags).exec().into())
 }

@@ -31,19 +31,19 @@ impl Layout {
     }
 }
 
-/// Divides `rows` in proportion to `weights`, one weight a worker.
+/// Divides `rows` in proportion to `speeds`, one speed a worker.
 ///
 /// Each row that rounding leaves over goes to the worker that would finish it soonest, and the
 /// lower rank on a tie, so every worker computes the same answer.
-pub fn divide(rows: u64, weights: &[u64]) -> Vec<u64> {
+pub fn divide(rows: u64, speeds: &[u64]) -> Vec<u64> {
     let wide = |n: u64| u128::from(n);
-    let total: u128 = weights.iter().copied().map(wide).sum();
+    let total: u128 = speeds.iter().copied().map(wide).sum();
     assert!(total > 0, "some worker must take rows");
     let mut counts: Vec<u64> =
-        weights.iter().map(|&weight| (wide(rows) * wide(weight) / total) as u64).collect();
+        speeds.iter().map(|&speed| (wide(rows) * wide(speed) / total) as u64).collect();
     for _ in counts.iter().sum::<u64>()..rows {
-        let finish = |a: usize, b: usize| wide(counts[a] + 1) * wide(weights[b]);
-        let soonest = (0..weights.len()).min_by(|&a, &b| finish(a, b).cmp(&finish(b, a)));
+        let finish = |a: usize, b: usize| wide(counts[a] + 1) * wide(speeds[b]);
+        let soonest = (0..speeds.len()).min_by(|&a, &b| finish(a, b).cmp(&finish(b, a)));
         counts[soonest.expect("there is a worker")] += 1;
     }
     counts
@@ -69,8 +69,8 @@ mod tests {
     #[test]
     fn no_row_is_lost() {
         for rows in 0..50 {
-            for weights in [&[1u64][..], &[7, 3], &[5, 0, 11, 2], &[u64::MAX, 1]] {
-                assert_eq!(divide(rows, weights).iter().sum::<u64>(), rows);
+            for speeds in [&[1u64][..], &[7, 3], &[5, 0, 11, 2], &[u64::MAX, 1]] {
+                assert_eq!(divide(rows, speeds).iter().sum::<u64>(), rows);
             }
         }
     }

@@ -66,12 +66,12 @@ impl Planner {
 }
 
 fn decided(decision: Decision) -> Decided {
-    (decision.weights, decision.why)
+    (decision.speeds, decision.why)
 }
 
 #[pyfunction]
-fn describe(workers: usize, weights: Vec<u64>) -> String {
-    planner::describe(workers, &weights)
+fn describe(workers: usize, speeds: Vec<u64>) -> String {
+    planner::describe(workers, &speeds)
 }
 
 #[pyfunction]

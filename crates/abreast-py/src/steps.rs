@@ -132,6 +132,29 @@ fn is_alive(py: Python<'_>, weak: &Py<PyWeakrefReference>) -> bool {
     weak.bind(py).upgrade().is_some()
 }
 
+#[pyclass(module = "abreast._native.steps")]
+struct Rounds(abreast_record::Rounds);
+
+#[pymethods]
+impl Rounds {
+    #[new]
+    fn new(most_events: u32) -> Self {
+        Self(abreast_record::Rounds::new(most_events))
+    }
+
+    fn begins_with(&mut self, is_call: bool) -> bool {
+        self.0.begins_with(is_call)
+    }
+
+    fn backward(&mut self) {
+        self.0.backward();
+    }
+
+    fn restart(&mut self) {
+        self.0.restart();
+    }
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(called, module)?)?;
     module.add_function(wrap_pyfunction!(loaded, module)?)?;
@@ -140,5 +163,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(end_call, module)?)?;
     module.add_function(wrap_pyfunction!(begin_backward, module)?)?;
     module.add_class::<EndBackward>()?;
+    module.add_class::<Rounds>()?;
     module.add_function(wrap_pyfunction!(optimized, module)?)
 }

@@ -68,8 +68,8 @@ impl OpBuilder {
         self.0.args.push((name, value));
     }
 
-    fn plan(&self, weights: Vec<u64>) -> Plan {
-        match tracker::plan(&self.0, &weights) {
+    fn plan(&self, speeds: Vec<u64>) -> Plan {
+        match tracker::plan(&self.0, &speeds) {
             tracker::Plan::Whole(why) => Plan { reason: reason(why), ..Plan::default() },
             tracker::Plan::Split(split) => Plan {
                 joins: split.joins(&self.0).collect(),
@@ -139,8 +139,8 @@ impl Site {
 }
 
 #[pyfunction]
-fn divide(rows: u64, weights: Vec<u64>) -> Vec<u64> {
-    shares::divide(rows, &weights)
+fn divide(rows: u64, speeds: Vec<u64>) -> Vec<u64> {
+    shares::divide(rows, &speeds)
 }
 
 #[pyfunction]

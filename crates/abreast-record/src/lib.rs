@@ -42,5 +42,5 @@ pub use log::{LOG_BYTES, Log, VERSION};
 pub use record::{ReadError, Record};
 pub use recorder::{FOLDER_VARIABLE, Mark, Phase, Recorder};
 pub use span::{Span, Times};
-pub use steps::{Batch, Steps};
+pub use steps::{Batch, Rounds, Steps};
 pub use summary::{Summary, WorkerSummary};

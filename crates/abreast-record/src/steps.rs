@@ -1,7 +1,7 @@
 //! Finds the steps of a script that never says where one ends.
 //!
 //! A step ends with an optimizer's or, where none can be seen, with a backward. Its samples are
-//! those of the largest call before each of its backwards.
+//! those of the largest call before each of its backwards. It has one or more [`Rounds`].
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -98,6 +98,44 @@ impl Steps {
     }
 }
 
+/// Finds rounds: a series of model calls, a backward, and all that follows up to the next call.
+///
+/// They need no optimizer, and stay short however many batches a step accumulates. So they are what
+/// the planner times and `abreast check` compares.
+#[derive(Debug)]
+pub struct Rounds {
+    most_events: u32,
+    events: u32,
+    has_backward: bool,
+}
+
+impl Rounds {
+    /// With no backward in sight, as in a script that only predicts, so many events make a round.
+    pub fn new(most_events: u32) -> Self {
+        Self { most_events, events: 0, has_backward: false }
+    }
+
+    /// A call or a backward is about to begin. Returns whether it belongs to a new round.
+    pub fn begins_with(&mut self, is_call: bool) -> bool {
+        let begins = (is_call && self.has_backward) || self.events >= self.most_events;
+        if begins {
+            self.restart();
+        }
+        self.events += 1;
+        begins
+    }
+
+    /// A backward has run.
+    pub fn backward(&mut self) {
+        self.has_backward = true;
+    }
+
+    /// Begins a round here, whatever has come before.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.most_events);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,6 +143,15 @@ mod tests {
     fn train(steps: &mut Steps, samples: u64) -> Option<Batch> {
         steps.called(Batch { samples, rows: samples / 2 });
         steps.backward()
+    }
+
+    #[test]
+    fn a_round_ends_at_the_first_call_after_a_backward_or_when_it_is_full() {
+        let mut rounds = Rounds::new(4);
+        assert_eq!([true, false].map(|is_call| rounds.begins_with(is_call)), [false, false]);
+        rounds.backward();
+        let begun = [false, true, true, true, true, true].map(|call| rounds.begins_with(call));
+        assert_eq!(begun, [false, true, false, false, false, true]);
     }
 
     #[test]

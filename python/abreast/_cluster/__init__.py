@@ -12,23 +12,23 @@ import traceback
 
 from abreast._errors import AbreastError
 from abreast._native import cluster
-from abreast._place import place
+from abreast._runtime.place import place
 
-_has_joined = False
+_is_enlisted = False
 
 
 def prepare() -> None:
     """Called as the package is imported, since a script moves its model before it calls abreast."""
     if job := cluster.current():
-        from abreast._gpu.own_card import make_current
+        from abreast._runtime.own_card import make_current
 
         make_current(job.local_rank)
 
 
-def join() -> None:
+def enlist() -> None:
     """Meets the other ranks and agrees on the generators. Only a rank's first call acts."""
-    if place().job and not _has_joined:
-        from abreast._agreeing import take_generators
+    if place().job and not _is_enlisted:
+        from abreast._cluster.seeds import take_generators
 
         settle_in()
         take_generators()
@@ -38,23 +38,26 @@ def join() -> None:
 
 
 def settle_in() -> None:
-    global _has_joined
-    from abreast import _effects, _report, _transport
+    global _is_enlisted
+    from abreast import _effects, _integrations, _transport
+    from abreast._runtime import report
 
     place().thread = threading.current_thread()
     _transport.connect()
-    _has_joined = True
+    _is_enlisted = True
     os.environ[cluster.JOINED_VARIABLE] = "1"
     if place().rank > 0:
         # Standard error is left for this rank's own failure.
-        _report.fall_silent()
+        report.fall_silent()
         sys.stdout.flush()
         with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), 1)
     _effects.install()
+    _integrations.install()
 
 
 def _finish_at_exit() -> None:
+    from abreast._compat.cpython import run_exit_handlers
     from abreast._transport import finish
 
     # After an error, the others learn of it from this process's end.
@@ -66,6 +69,6 @@ def _finish_at_exit() -> None:
         # An error in an exit handler would leave the exit code at 0.
         sys.stderr.write("".join(traceback.format_exception_only(error)))
         atexit.unregister(_finish_at_exit)
-        atexit._run_exitfuncs()
+        run_exit_handlers()
         sys.stdout.flush()
         os._exit(1)

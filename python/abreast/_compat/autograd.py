@@ -1,27 +1,39 @@
 """Autograd's private parts: its engine, its nodes, custom Functions and checkpoints."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
-from torch.nn.modules._functions import BackwardHookFunction
+from torch.autograd.function import BackwardCFunction
+
+from abreast._compat import patched
+from abreast._compat.checks import expect_members, relied_on
 
 __all__ = ["BackwardHookFunction"]
 
-graph_task = torch._C._current_graph_task_id
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad
+with relied_on():
+    from torch.autograd.function import _SingleLevelFunction
+    from torch.nn.modules._functions import BackwardHookFunction
 
-_APPLY = torch._C._FunctionBase.__dict__["apply"]
-_SAVED = torch._C._FunctionBase.__dict__["saved_tensors"]
-_NO_SETUP = _SingleLevelFunction.setup_context
-_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_is_batched = torch._C._functorch.is_batchedtensor
+    graph_task = torch._C._current_graph_task_id
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+    will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+    """Whether the running backward is going to reach a node."""
+    nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr
+    """How many operations autograd has recorded on this thread."""
+    AccumulateGrad: Any = torch._C._functions.AccumulateGrad
+
+    _APPLY = torch._C._FunctionBase.__dict__["apply"]
+    _SAVED = torch._C._FunctionBase.__dict__["saved_tensors"]
+    _NO_SETUP = _SingleLevelFunction.setup_context
+    _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+    _is_batched = torch._C._functorch.is_batchedtensor
+    _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    expect_members(torch._C._FunctionBase, "_set_sequence_nr")
 
 
 class OwnFunction(Function):
@@ -45,11 +57,6 @@ def with_history(leaf: Tensor) -> Tensor:
         return _NoLeaf.apply(leaf)
 
 
-def will_run(node: Any) -> bool:
-    """Whether the running backward is going to reach it."""
-    return torch._C._will_engine_execute_node(node)
-
-
 def run_last(node: Any) -> None:
     """Has the engine run a node only when no other is ready."""
     node._set_sequence_nr(0)
@@ -60,7 +67,7 @@ def is_python_node(node: Any) -> bool:
 
 
 def is_saving_through_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _saving_hooks(False) is not None
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -92,25 +99,22 @@ def _library() -> torch.library.Library:
 def around_backward(run: Callable[..., Any]) -> None:
     """Has `run(engine, outputs, gradients, keeps, creates, inputs, *more, **options)` stand in for
     autograd's engine."""
-    engine = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = lambda *args, **options: run(engine, *args, **options)
+    patched.ENGINE.replace(lambda engine: partial(run, engine))
 
 
 def around_replays(capture: Callable[[], Callable[[], Any]]) -> None:
     """Calls `capture` where a checkpoint begins. Its replay runs in the context that this makes."""
-    frame: Any = torch.utils.checkpoint._CheckpointFrame
-    begin = frame.__init__
 
-    def __init__(self: Any, recompute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def begin(plain: Any, self: Any, recompute: Any, /, *args: Any, **kwargs: Any) -> None:
         context = capture()
 
         def replay(*inputs: Any) -> Any:
             with context():
                 return recompute(*inputs)
 
-        begin(self, replay, *args, **kwargs)
+        plain(self, replay, *args, **kwargs)
 
-    frame.__init__ = __init__
+    patched.CHECKPOINT.around(begin)
 
 
 Packed = tuple[Any, Callable[[Any], Any]]
@@ -118,20 +122,18 @@ Packed = tuple[Any, Callable[[Any], Any]]
 
 
 def pack_checkpoint_inputs(pack: Callable[[Any], Packed]) -> None:
-    frame: Any = torch.utils.checkpoint._CheckpointFrame
-    if not hasattr(frame, "save_inputs"):
-        return  # It saves them through a Function.
-    save, load = frame.save_inputs, frame.get_inputs
+    """The oldest torch saves them through a Function, and needs none of this."""
 
-    def save_inputs(self: Any, *inputs: Any) -> None:
+    def save_inputs(save: Any, self: Any, *inputs: Any) -> None:
         packed = [pack(value) for value in inputs]
         self.unpackers = [unpack for _, unpack in packed]
         save(self, *(value for value, _ in packed))
 
-    def get_inputs(self: Any) -> list[Any]:
+    def get_inputs(load: Any, self: Any) -> list[Any]:
         return [unpack(value) for unpack, value in zip(self.unpackers, load(self), strict=True)]
 
-    frame.save_inputs, frame.get_inputs = save_inputs, get_inputs
+    patched.CHECKPOINT_SAVE.around(save_inputs)
+    patched.CHECKPOINT_LOAD.around(get_inputs)
 
 
 def derived(
@@ -189,7 +191,7 @@ def around_functions(
     plain = Function.__dict__["apply"]
     expected: list[Any] = []
 
-    def patched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         def plainly(*args: Any, **kwargs: Any) -> Any:
             expected.append(function)
             try:
@@ -205,9 +207,9 @@ def around_functions(
         if not (is_known or (expected and expected[-1] is function)) and is_watched():
             _catch_forward(function, apply_late)
 
-    patched.__name__ = "apply"
-    Function.apply = classmethod(patched)
-    BackwardCFunction.__init__ = __init__  # type: ignore[assignment]
+    stand_in.__name__ = "apply"
+    patched.FUNCTION_APPLY.put(classmethod(stand_in))
+    patched.FUNCTION_CONTEXT.put(__init__)
 
 
 def _catch_forward(function: Any, apply_late: Callable[[Any, Sequence[Any]], Any]) -> None:
@@ -226,24 +228,3 @@ def _catch_forward(function: Any, apply_late: Callable[[Any, Sequence[Any]], Any
     forward.is_own = True  # type: ignore[attr-defined]
     forward.__wrapped__ = function.forward  # type: ignore[attr-defined]
     function.forward = staticmethod(forward)
-
-
-def on_tensor_methods(**methods: Callable[..., Any]) -> None:
-    """Has `method(the plain method, tensor, *args)` stand in for each of `Tensor`'s."""
-
-    def patch(name: str, method: Callable[..., Any]) -> None:
-        plain = getattr(Tensor, name)
-
-        def patched(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-            return method(plain, tensor, *args, **kwargs)
-
-        patched.__name__, patched.__doc__ = name, plain.__doc__
-        setattr(Tensor, name, patched)
-
-    for name, method in methods.items():
-        patch(name, method)
-
-
-def nodes_made() -> int:
-    """How many operations autograd has recorded on this thread."""
-    return torch.autograd._get_sequence_nr()

@@ -8,21 +8,25 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext, tracing
-from torch._library.effects import EffectType
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from abreast._compat.autograd import with_history
+from abreast._compat.checks import relied_on
+
+with relied_on():
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import ConstantSource
+    from torch._guards import TracingContext, tracing
+    from torch._library.effects import EffectType
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+    from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    set_grad_enabled = torch._C._set_grad_enabled
 
 aten = torch.ops.aten
-set_grad_enabled = torch._C._set_grad_enabled
 
 RECOMPUTE_TAGS = ("recompute", "ac_graph_id")
 """The entries of a node's `meta` by which an activation checkpoint has it computed again."""

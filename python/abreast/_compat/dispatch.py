@@ -8,25 +8,50 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from abreast._compat.checks import expect_members, relied_on
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
-is_transforming = torch._C._are_functorch_transforms_active
-is_autocasting = torch._C._is_any_autocast_enabled
-no_autocast = torch._C._DisableAutocast
-has_torch_functions = torch._C._is_torch_function_enabled
-has_modes = torch._C._is_torch_function_mode_enabled
-with_torch_functions = torch._C._EnableTorchFunction
-unobserved = torch._C._DisableTorchDispatch
-"""A context in which a dispatch mode of the user's doesn't see our own bookkeeping."""
-above_autograd_again = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-"""Within `__torch_dispatch__`, a context in which autograd records again."""
+with relied_on():
+    from torch._C import (
+        DisableTorchFunction,
+        DispatchKey,
+        DispatchKeySet,
+        _AutoDispatchBelowADInplaceOrView,
+        _dispatch_tls_local_exclude_set,
+        _dispatch_tls_local_include_set,
+        _ForceDispatchKeyGuard,
+        _get_function_stack_at,
+        _get_tracing_state,
+        _len_torch_function_stack,
+        _pop_torch_dispatch_stack,
+        _pop_torch_function_stack,
+        _push_on_torch_dispatch_stack,
+        _push_on_torch_function_stack,
+    )
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch.autograd.forward_ad import _current_level  # noqa: F401 - `is_dual` reads it afresh.
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    expect_members(OpOverload, "_schema _op_dk")
+    untransformed = temporarily_clear_interpreter_stack
+    no_modes = _disable_current_modes
+    is_transforming = torch._C._are_functorch_transforms_active
+    is_autocasting = torch._C._is_any_autocast_enabled
+    no_autocast = torch._C._DisableAutocast
+    has_torch_functions = torch._C._is_torch_function_enabled
+    has_modes = torch._C._is_torch_function_mode_enabled
+    with_torch_functions = torch._C._EnableTorchFunction
+    unobserved = torch._C._DisableTorchDispatch
+    """A context in which a dispatch mode of the user's doesn't see our own bookkeeping."""
+    above_autograd_again = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+    """Within `__torch_dispatch__`, a context in which autograd records again."""
+
+    _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
 _AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _ALL_AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
 for _key in _AUTOCAST.values():
@@ -50,15 +75,7 @@ def is_dual() -> bool:
 
 
 def is_tracing() -> bool:
-    return torch._C._get_tracing_state() is not None
-
-
-@contextmanager
-def untransformed() -> Iterator[None]:
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
-    with temporarily_clear_interpreter_stack():
-        yield
+    return _get_tracing_state() is not None
 
 
 @contextmanager
@@ -66,7 +83,7 @@ def on_the_side() -> Iterator[None]:
     """For calls that neither the script's modes nor autograd are to know of."""
     with (
         _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        DisableTorchFunction(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
@@ -90,11 +107,11 @@ class _Mode(TorchDispatchMode):
 
 def watching(handle: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `func`, and has `handle` run each ATen operation that comes of it."""
-    torch._C._push_on_torch_dispatch_stack(_Mode(handle))
+    _push_on_torch_dispatch_stack(_Mode(handle))
     try:
         return func(*args, **kwargs)
     finally:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_torch_dispatch_stack(None)
 
 
 def taking_apart(handle: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -102,8 +119,8 @@ def taking_apart(handle: Handler, func: Any, args: Sequence[Any], kwargs: dict[s
 
     If `func` is itself such a composite, `handle` gets its parts.
     """
-    included = torch._C._dispatch_tls_local_include_set()
-    excluded = inner = torch._C._dispatch_tls_local_exclude_set()
+    included = _dispatch_tls_local_include_set()
+    excluded = inner = _dispatch_tls_local_exclude_set()
     outer = excluded | _ALL_AUTOCAST
     if isinstance(func, OpOverload):
         if any(_autocasts(func, device) for device in _AUTOCAST):
@@ -113,13 +130,13 @@ def taking_apart(handle: Handler, func: Any, args: Sequence[Any], kwargs: dict[s
             func = partial(func._op_dk, DispatchKey.CompositeImplicitAutograd)
 
     def above(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with torch._C._ForceDispatchKeyGuard(included, inner), with_torch_functions():
+        with _ForceDispatchKeyGuard(included, inner), with_torch_functions():
             return handle(op, args, kwargs)
 
     with (
-        torch._C._ForceDispatchKeyGuard(included, outer),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        torch._C.DisableTorchFunction(),
+        _ForceDispatchKeyGuard(included, outer),
+        _AutoDispatchBelowADInplaceOrView(),
+        DisableTorchFunction(),
     ):
         return watching(above, func, args, kwargs)
 
@@ -178,23 +195,12 @@ class FunctionMode(TorchFunctionMode):
 
 @contextmanager
 def _without(mode: FunctionMode) -> Iterator[None]:
-    depth = torch._C._len_torch_function_stack()
-    if not depth or torch._C._get_function_stack_at(depth - 1) is not mode:
+    depth = _len_torch_function_stack()
+    if not depth or _get_function_stack_at(depth - 1) is not mode:
         yield
         return
-    torch._C._pop_torch_function_stack()
+    _pop_torch_function_stack()
     try:
         yield
     finally:
-        torch._C._push_on_torch_function_stack(mode)
-
-
-def on_script_calls(handle: Callable[..., Any]) -> None:
-    """Has `handle(call, function, args, kwargs)` make each call of TorchScript code."""
-
-    def patch(kind: Any) -> None:
-        call = kind.__call__
-        kind.__call__ = lambda function, /, *args, **kwargs: handle(call, function, args, kwargs)
-
-    patch(torch._C.ScriptFunction)
-    patch(torch._C.ScriptMethod)
+        _push_on_torch_function_stack(mode)

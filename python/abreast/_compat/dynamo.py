@@ -3,19 +3,26 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._C._dynamo import eval_frame
-from torch._dynamo import trace_rules
-from torch._dynamo.exc import RestartAnalysis as StartAgain
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._dynamo.utils import counters
-from torch._dynamo.variables.builder import VariableBuilder
+
+from abreast._compat import patched
+from abreast._compat.checks import expect_parameters, relied_on
+
+with relied_on():
+    from torch._C._dynamo import eval_frame
+    from torch._dynamo import trace_rules
+    from torch._dynamo.exc import RestartAnalysis as StartAgain
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from torch._dynamo.utils import counters
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    expect_parameters(VariableBuilder.wrap_tensor, "self value")
+    expect_parameters(VariableBuilder.install_guards, "self guards")
+    expect_parameters(GuardBuilder.get_guard_manager, "self guard")
 
 __all__ = ["StartAgain"]
 
@@ -37,17 +44,8 @@ class Given(NamedTuple):
 
 def check() -> None:
     """Raises unless all that is patched here still takes the arguments that it did."""
-    expected = {
-        OutputGraph.call_user_compiler: ["self", "gm", "example_inputs"],
-        VariableBuilder._wrap: ["self", "value"],
-        VariableBuilder.wrap_tensor: ["self", "value"],
-        VariableBuilder.install_guards: ["self", "guards"],
-        GuardBuilder.get_guard_manager: ["self", "guard"],
-        torch._dynamo.callback_handler.install_callbacks: ["trigger", "compile_id"],
-    }
-    for function, names in expected.items():
-        if (found := list(signature(function).parameters)) != names:  # type: ignore[arg-type]
-            raise TypeError(f"`{function.__qualname__}` takes {found}")
+    for patch in (patched.BACKEND_CALL, patched.GRAPH_INPUT, patched.COMPILING):
+        patch.check()
 
 
 def name_of(backend: Any) -> str | None:
@@ -67,11 +65,6 @@ def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
 
 
-def original_of(module: torch.nn.Module) -> torch.nn.Module:
-    """The module that `torch.compile` was given."""
-    return getattr(module, "_orig_mod", module)
-
-
 def leave_alone(packages: Iterable[str], entrances: Iterable[Any]) -> None:
     """Dynamo traces nothing in `packages`, nor anything that one of the `entrances` calls."""
     for package in packages:
@@ -87,16 +80,14 @@ def forget_graphs() -> None:
 
 
 def around_backends(compile_graph: Callable[[Given], Compiled]) -> None:
-    plainly = OutputGraph.call_user_compiler
-
-    def call_user_compiler(self: Any, gm: fx.GraphModule, examples: list[Any]) -> Compiled:
+    def call(plainly: Any, self: Any, gm: fx.GraphModule, examples: list[Any]) -> Compiled:
         compile_plainly = partial(plainly, self, gm, examples)
         if self.export:
             return compile_plainly()
         has_subclass = hasattr(self, _HAS_SUBCLASS)
         return compile_graph(Given(gm, examples, self.compiler_fn, has_subclass, compile_plainly))
 
-    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[assignment]
+    patched.BACKEND_CALL.around(call)
 
 
 def around_compiling(context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -104,22 +95,19 @@ def around_compiling(context: Callable[[], AbstractContextManager[Any]]) -> None
 
     A callback of the usual kind would be forgotten at `torch.compiler.reset()`.
     """
-    handler: Any = torch._dynamo.callback_handler
-    plainly = handler.install_callbacks
 
     @contextmanager
-    def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
+    def install_callbacks(plainly: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         with context(), plainly(*args, **kwargs):
             yield
 
-    handler.install_callbacks = install_callbacks
+    patched.COMPILING.replace(lambda plainly: partial(install_callbacks, plainly))
 
 
 def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
     """Dynamo would break its graph at each use of a subclass that it can't look into."""
-    wrap = VariableBuilder._wrap
 
-    def wrap_share(self: Any, value: Any) -> Any:
+    def wrap_share(wrap: Any, self: Any, value: Any) -> Any:
         if type(value) is not kind:
             return wrap(self, value)
         # It traces a plain look-alike, but must guard on the tensor that the frame has.
@@ -131,7 +119,7 @@ def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
         finally:
             del self.install_guards
 
-    VariableBuilder._wrap = wrap_share  # type: ignore[method-assign]
+    patched.GRAPH_INPUT.around(wrap_share)
 
 
 def _guard_on_requires_grad(builder: Any, guard: Any) -> None:

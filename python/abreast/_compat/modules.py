@@ -10,28 +10,37 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd as Convolution
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from abreast._compat import patched
+from abreast._compat.checks import expect_members, relied_on
 
 __all__ = ["Convolution"]
 
-compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
-"""None unless dynamo is at work."""
+with relied_on():
+    from torch.nn.modules.conv import _ConvNd as Convolution
 
-_HOOK = "_compiled_call_impl"
-_KINDS_OF_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    expect_members(nn.Module, "_compiled_call_impl _is_full_backward_hook _modules _buffers")
+    FORWARDS = "forward", Convolution._conv_forward.__name__
+    """The methods that make up a stock layer's call."""
+    MEMBERS = {"_modules", "_buffers", "_parameters"}
+    """The attributes that hold a module's parts."""
+    compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    """None unless dynamo is at work."""
 
-FOR_THE_GATE = {
-    "compiler": compiler,
-    "current_frame": sys._getframe,
-    "module_call": nn.Module._wrapped_call_impl.__code__,
-    "call_plainly": nn.Module._call_impl.__name__,
-    "parameters": "_parameters",
-    "backward_hooks": "_backward_hooks",
-    "overrides": ["forward", "_conv_forward", *(sys.intern(f"_{k}") for k in _KINDS_OF_HOOKS)],
-    "global_hooks": [getattr(nn.modules.module, f"_global_{kind}") for kind in _KINDS_OF_HOOKS],
-}
-"""`_native/steady.pyi` says what each is."""
+    _HOOK = "_compiled_call_impl"
+    _KINDS_OF_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+    FOR_THE_GATE = {
+        "compiler": compiler,
+        "current_frame": sys._getframe,
+        "module_call": nn.Module._wrapped_call_impl.__code__,
+        "call_plainly": nn.Module._call_impl.__name__,
+        "parameters": "_parameters",
+        "backward_hooks": "_backward_hooks",
+        "overrides": [*FORWARDS, *(sys.intern(f"_{k}") for k in _KINDS_OF_HOOKS)],
+        "global_hooks": [getattr(nn.modules.module, f"_global_{kind}") for kind in _KINDS_OF_HOOKS],
+    }
+    """`_native/steady.pyi` says what each is."""
 
 
 def call_plainly(module: Any) -> Callable[..., Any]:
@@ -69,17 +78,16 @@ class _Lookout:
 
 def on_unintercepted_calls(meet: Callable[[nn.Module], None] | None) -> None:
     """`meet` may give the module an interceptor, which then gets this very call."""
-    setattr(nn.Module, _HOOK, meet and _Lookout(meet))
+    patched.MODULE_CALL_HOOK.put(meet and _Lookout(meet))
 
 
 def keep_out_of_pickles() -> None:
     """Recurrent layers copy their own `__dict__`, and forget to leave the attribute out."""
-    plainly = nn.RNNBase.__getstate__
 
-    def __getstate__(module: nn.RNNBase) -> dict[str, Any]:
+    def state_of(plainly: Any, module: nn.RNNBase) -> dict[str, Any]:
         return {name: value for name, value in plainly(module).items() if name != _HOOK}
 
-    nn.RNNBase.__getstate__ = __getstate__  # type: ignore[method-assign]
+    patched.RECURRENT_STATE.around(state_of)
 
 
 def has_node_hooks(module: nn.Module) -> bool:
@@ -93,7 +101,21 @@ def is_never_compiled(module: nn.Module) -> bool:
     return is_stock and not (module._forward_hooks or module._forward_pre_hooks or module._modules)
 
 
-def stop_if_loading(thing: object) -> None:
-    """Asked to stop, a DataLoader's processes remove their temporary files."""
-    if issubclass(type(thing), _MultiProcessingDataLoaderIter):
-        thing._shutdown_workers()  # type: ignore[attr-defined]
+def original_of(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given, or else this one."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """Its own table, which has the empty ones too."""
+    return module._buffers
+
+
+def is_state_dict(value: object) -> bool:
+    return hasattr(value, "_metadata")
+
+
+def copy_versions(state: Any, into: Any) -> None:
+    """Layers read their version from a state dict's attribute. Spectral norm fails without it."""
+    into._metadata = getattr(state, "_metadata", None)

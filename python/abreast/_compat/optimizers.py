@@ -8,16 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._foreach_utils import _foreach_supported_types
 
+from abreast._compat import patched
+from abreast._compat.checks import relied_on
 from abreast._compat.modules import compiler
 
-copy_all, norms_of = torch._foreach_copy_, torch._foreach_norm
-unscale_all = torch._amp_foreach_non_finite_check_and_unscale_
-outside_of_graphs = torch._disable_dynamo
-compilation = torch._guards.CompileContext.try_get
-"""None unless dynamo is tracing."""
-_storage_users = torch._C._storage_Use_Count
+with relied_on():
+    from torch.utils._foreach_utils import _foreach_supported_types
+
+    unscale_all = torch._amp_foreach_non_finite_check_and_unscale_
+    outside_of_graphs = torch._disable_dynamo
+    compilation = torch._guards.CompileContext.try_get
+    """None unless dynamo is tracing."""
+    _storage_users = torch._C._storage_Use_Count
+
+SCALERS_KEY = "_growth_tracker"
+"""Only the state of a `GradScaler` has it."""
 
 Update = Callable[..., Any]
 """A class's own `step`, without the hooks around it."""
@@ -53,13 +59,11 @@ def around_update(kind: type[Optimizer], handler: Callable[..., Any]) -> bool:
 
 def before_loading(change: Callable[[Optimizer, Any], Any]) -> None:
     """Passes the argument of every `load_state_dict` through `change`."""
-    plain = Optimizer.load_state_dict
 
-    @wraps(plain)
-    def load_state_dict(self: Optimizer, state_dict: Any) -> None:
+    def load(plain: Any, self: Optimizer, state_dict: Any) -> None:
         plain(self, change(self, state_dict))
 
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    patched.OPTIMIZER_LOAD.around(load)
 
 
 def takes_foreach(kind: type[Tensor]) -> None:

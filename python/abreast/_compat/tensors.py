@@ -6,43 +6,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-make_wrapper = Tensor._make_wrapper_subclass
-# Native code that reads a wrapper's memory directly would otherwise follow a null pointer.
-guard_memory = torch._C._set_throw_on_mutable_data_ptr
-no_torch_function = torch._C._disabled_torch_function_impl
-flatten = torch._C._nn.flatten_dense_tensors
-unflatten = torch._C._nn.unflatten_dense_tensors
-leaves_of = tree_leaves
-multiply_all = torch._foreach_mul_
-parse_to = torch._C._nn._parse_to
-attention_backend = torch._fused_sdp_choice
-safe_softmax = torch._safe_softmax
-is_view, is_zero_tensor = Tensor._is_view, Tensor._is_zerotensor
-no_overrides = torch._C.DisableTorchFunction
-sparse_indices, sparse_values = Tensor._indices, Tensor._values
+from abreast._compat import patched
+from abreast._compat.checks import expect_members, relied_on
 
-version: Callable[[Tensor], int] = attrgetter("_version")
-"""How often its memory has been changed in place. An inference tensor has no such count."""
+with relied_on():
+    make_wrapper = Tensor._make_wrapper_subclass
+    # Native code that reads a wrapper's memory directly would otherwise follow a null pointer.
+    guard_memory = torch._C._set_throw_on_mutable_data_ptr
+    no_torch_function = torch._C._disabled_torch_function_impl
+    flatten = torch._C._nn.flatten_dense_tensors
+    unflatten = torch._C._nn.unflatten_dense_tensors
+    multiply_all, copy_all, norms_of = (
+        torch._foreach_mul_,
+        torch._foreach_copy_,
+        torch._foreach_norm,
+    )
+    parse_to = torch._C._nn._parse_to
+    attention_backend = torch._fused_sdp_choice
+    safe_softmax = torch._safe_softmax
+    is_view, is_zero_tensor = Tensor._is_view, Tensor._is_zerotensor
+    no_overrides = torch._C.DisableTorchFunction
+    sparse_indices, sparse_values, sparse_count = Tensor._indices, Tensor._values, Tensor._nnz
+    unsafe_index = torch.ops.aten._unsafe_index.Tensor
+    when_cuda_starts = torch.cuda._lazy_call
+    expect_members(Tensor, "_backward_hooks _post_accumulate_grad_hooks")
 
-_MEMBERS: Any = vars(torch._C.TensorBase)
-_FIELDS = "requires_grad", "layout", "shape", "dtype", "is_cpu", "stride"
-FIELDS = {"version": _MEMBERS["_version"], **{name: _MEMBERS[name] for name in _FIELDS}}
+    VERSION = "_version"
+    version: Callable[[Tensor], int] = attrgetter(VERSION)
+    """How often its memory has been changed in place. An inference tensor has no such count."""
 
-_DATA = _MEMBERS["data"]
-set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+    _MEMBERS: Any = vars(torch._C.TensorBase)
+    _FIELDS = "requires_grad", "layout", "shape", "dtype", "is_cpu", "stride"
+    FIELDS = {"version": _MEMBERS[VERSION], **{name: _MEMBERS[name] for name in _FIELDS}}
+
+    _DATA = _MEMBERS["data"]
+    set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+    _batch_norm_backend = vars(torch._C)["_select_batch_norm_backend"]
+    _NATIVE = vars(torch._C)["_BatchNormBackend"].Native
 
 
 def takes_cudnn_batch_norm(x: Tensor, *per_channel: Tensor | None) -> bool:
-    private: Any = torch._C
     if any(tensor is None for tensor in per_channel[:2]):
         return False
     with no_overrides():
         weight, bias, *running = per_channel
         running = [weight if tensor is None else tensor for tensor in running]
-        backend = private._select_batch_norm_backend(x, weight, bias, *running, True, 1e-5)
-    return backend != private._BatchNormBackend.Native
+        backend = _batch_norm_backend(x, weight, bias, *running, True, 1e-5)
+    return backend != _NATIVE
 
 
 def has_hooks(leaf: Tensor) -> bool:
@@ -65,4 +76,4 @@ def on_data_assignment(plain_value: Callable[[Tensor, Tensor], Tensor]) -> None:
     def assign(tensor: Tensor, value: Tensor) -> None:
         set_data(tensor, plain_value(tensor, value))
 
-    Tensor.data = property(_DATA.__get__, assign)  # type: ignore[assignment]
+    patched.DATA.put(property(_DATA.__get__, assign))

@@ -1,15 +1,14 @@
 """Makes a script that every worker runs act on the outside world as one process would.
 
-`install` imports neither torch nor any other library of the script's. Each one is adapted when the
-script imports it.
+`install` imports no torch, which is adapted when the script imports it.
 """
 
 from types import ModuleType
 
-from abreast._effects import one_wandb_run, shared_paths
+from abreast._compat.imports import after_import
+from abreast._effects import shared_paths
 from abreast._effects.address import run_name
-from abreast._imports import after_import
-from abreast._place import rank, workers
+from abreast._runtime.place import workers
 
 
 def install() -> None:
@@ -18,8 +17,6 @@ def install() -> None:
     if workers() > 1:
         run_name()  # Read now, before the transport takes over the descriptor that it comes from.
         shared_paths.watch()
-    if rank() > 0:
-        one_wandb_run.disable()
 
 
 def _adapt_torch(_torch: ModuleType) -> None:

@@ -6,7 +6,7 @@ They are abstract Unix sockets, which have no file and vanish with their last us
 import os
 from functools import cache
 
-from abreast._place import machine
+from abreast._runtime.place import machine
 
 
 @cache

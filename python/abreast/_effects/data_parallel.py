@@ -7,8 +7,6 @@ The wrapper is built as it would be on a machine with one device, so it keeps it
 import linecache
 import os
 import re
-import sys
-from functools import wraps
 from typing import Any
 
 import torch
@@ -16,18 +14,20 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from abreast._compat import patched
+from abreast._compat.cpython import frame_at
+from abreast._compat.modules import interceptor_of
 from abreast._models import make_parallel
-from abreast._place import is_alone, workers
-from abreast._report import describe, note, script_frame
+from abreast._runtime.place import is_alone, workers
+from abreast._runtime.report import describe, note, script_frame
 
 
 def install() -> None:
-    plain_init = nn.DataParallel.__init__
-    plain_call = nn.parallel.data_parallel
     guard = _CountGuard()
 
-    @wraps(plain_init)
     def init(
+        plain_init: Any,
+        /,
         self: nn.DataParallel[Any],
         module: nn.Module,
         device_ids: Any = None,
@@ -40,8 +40,9 @@ def install() -> None:
         if isinstance(module, nn.Module) and not is_alone():
             make_parallel(module)
 
-    @wraps(plain_call)
     def data_parallel(
+        _plain: Any,
+        /,
         module: nn.Module,
         inputs: Any,
         device_ids: Any = None,
@@ -53,10 +54,10 @@ def install() -> None:
             inputs = () if inputs is None else (inputs,)
         return nn.DataParallel(module, dim=dim)(*inputs, **(module_kwargs or {}))
 
-    nn.DataParallel.__init__ = init  # type: ignore[method-assign]
-    nn.parallel.data_parallel = data_parallel
+    patched.DATA_PARALLEL.around(init)
+    patched.DATA_PARALLEL_CALL.around(data_parallel)
     if workers() > 1:
-        guard.install()
+        patched.DEVICE_COUNT.around(guard.count)
 
 
 class _CountGuard:
@@ -74,16 +75,10 @@ class _CountGuard:
         self.worker_pid = os.getpid()
         self.line = ""
 
-    def install(self) -> None:
-        plain_count = torch.cuda.device_count
-
-        @wraps(plain_count)
-        def device_count() -> int:
-            if not (self.done or self.hooks or torch.compiler.is_compiling()):
-                self.consider(sys._getframe(1))
-            return plain_count()
-
-        torch.cuda.device_count = device_count
+    def count(self, plain_count: Any) -> int:
+        if not (self.done or self.hooks or torch.compiler.is_compiling()):
+            self.consider(frame_at(2))
+        return plain_count()
 
     def consider(self, caller: Any) -> None:
         file = caller.f_code.co_filename
@@ -100,7 +95,7 @@ class _CountGuard:
             ]
 
     def adopt(self, module: nn.Module, _inputs: Any) -> None:
-        if os.getpid() != self.worker_pid or is_alone() or module._compiled_call_impl is not None:
+        if os.getpid() != self.worker_pid or is_alone() or interceptor_of(module) is not None:
             return
         if next(module.parameters(), None) is not None:
             note(

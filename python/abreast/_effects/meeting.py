@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from abreast._effects.address import address
-from abreast._place import machine, rank, workers
+from abreast._runtime.place import machine, rank, workers
 
 _PATIENCE_SECONDS = 5.0
 _GLANCE_SECONDS = 0.002

@@ -11,27 +11,23 @@ import os
 import stat
 import threading
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from abreast._board import Activity, showing
+from abreast._compat import patched
 from abreast._effects import atomic
 from abreast._effects.meeting import Meeting
-from abreast._place import is_alone, machine, script_thread, workers
-from abreast._report import script_line
+from abreast._runtime.board import Activity, showing
+from abreast._runtime.place import is_alone, machine, script_thread, workers
+from abreast._runtime.report import script_line
 
 _FAILED = "failed"
 
 
 def install() -> None:
-    plain_save = torch.serialization.save
     worker_pid = os.getpid()
 
-    @wraps(plain_save)
-    def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+    def save(plain_save: Any, /, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         @showing(Activity.SAVING)
         def write() -> None:
             path = _resolved(f)
@@ -48,7 +44,7 @@ def install() -> None:
         else:
             write()
 
-    torch.save = torch.serialization.save = save
+    patched.SAVE.around(save)
 
 
 def _resolved(f: Any) -> Path | None:

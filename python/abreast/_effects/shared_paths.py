@@ -17,8 +17,8 @@ from typing import Any
 
 from abreast._effects.actor import callers, files, ledger
 from abreast._effects.address import address
-from abreast._place import is_alone, machine, rank
-from abreast._report import describe, note, script_frame
+from abreast._runtime.place import is_alone, machine, rank
+from abreast._runtime.report import describe, note, script_frame
 
 _PATHS_PER_LINE = 8
 _LARGEST_MESSAGE = 16384

@@ -1,6 +1,6 @@
-"""Times the parts of a step for the planner, and rehearses the step's operations on one worker.
+"""Times the parts of a round for the planner, and rehearses its operations on one worker.
 
-`current` is None but for the few steps that are measured. On a GPU it waits for the device where a
+`current` is None but for the few rounds that are measured. On a GPU it waits for the device where a
 call or a backward begins and ends, and nowhere between.
 """
 
@@ -14,16 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast import _record
 from abreast._compat.dispatch import on_the_side
-from abreast._engine.tensor.trees import substitute, tensors_among
 from abreast._engine.world import dispatcher
+from abreast._native.steps import Rounds
+from abreast._runtime import record
+from abreast._values.arguments import substitute, tensors_among
 
 # A rehearsal starts with the largest operations, and starts none after this long.
 _MOST_SECONDS = 2.0
 # An operation that takes this long is timed once: setting up its kernel is a small part of it.
 _LONG_SECONDS = 0.1
 _MOST_REPEATS = 4
+_MOST_CALLS_A_ROUND = 256
 
 
 @dataclass
@@ -66,17 +68,23 @@ class Meter:
         self.on_gpu = on_gpu
         self.counted: dict[object, _Counted] = {}
         self.in_calls = self.in_backwards = self.own = 0.0
-        """Seconds in all the steps that `counted` has seen, without their collectives."""
+        """Seconds in all the rounds that `counted` has seen, without their collectives."""
         self.waits: list[tuple[Any, Any]] = []
         """On a GPU, the events around each collective that are not counted yet."""
         self.exchange = 0.0
+        self.rounds = Rounds(_MOST_CALLS_A_ROUND)
         self.restart()
 
     def restart(self) -> None:
-        """Begins a step."""
+        """Begins a round."""
+        self.rounds.restart()
         self.began = self.now()
         self.saw_backward = self.saw_split = self.saw_compiled = False
         self.in_model = self.loading = self.updating = self.exchange = 0.0
+
+    def end_backward(self) -> None:
+        self.saw_backward = True
+        self.rounds.backward()
 
     def forget(self) -> None:
         self.counted.clear()
@@ -89,9 +97,9 @@ class Meter:
             self.waits.clear()
         return perf_counter()
 
-    def count(self, step: Any, func: Any, args: Sequence[Any], kwargs: Any) -> None:
+    def count(self, recipe: Any, func: Any, args: Sequence[Any], kwargs: Any) -> None:
         self.saw_split = True
-        if (counted := self.counted.get(step)) is None:
+        if (counted := self.counted.get(recipe)) is None:
             tensors = tensors_among(args, kwargs or {})
             operands = [_Operand(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
             arguments = substitute(args, kwargs or {}, [torch.empty(0)] * len(tensors))
@@ -99,7 +107,9 @@ class Meter:
             autocast = (
                 torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             )
-            counted = self.counted[step] = _Counted(func, arguments, operands, step.cuts, autocast)
+            counted = self.counted[recipe] = _Counted(
+                func, arguments, operands, recipe.cuts, autocast
+            )
         counted.calls += 1
 
     def collective(self, call: Callable[..., Any], *args: Any) -> Any:
@@ -189,7 +199,7 @@ class OwnTime:
     __slots__ = ("began", "spending")
 
     def __enter__(self) -> None:
-        self.spending = _record.Spending(_record.Phase.OWN)
+        self.spending = record.Spending(record.Phase.OWN)
         self.began = perf_counter() - current.exchange if current else None
 
     def __exit__(self, *error: object) -> None:
@@ -217,7 +227,7 @@ def loading_a_part() -> Iterator[None]:
 def updating_a_part() -> Iterator[None]:
     """For an optimizer's update, which would take longer on fewer workers."""
     began = current.now() if current else 0.0
-    with _record.Spending(_record.Phase.MODEL):
+    with record.Spending(record.Phase.MODEL):
         yield
     if current:
         current.updating += current.now() - began

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from abreast import _record
 from abreast._engine import meter
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError, OutOfStep
-from abreast._generators import set_states_of_process, states_of_process
-from abreast._place import workers
-from abreast._report import advise_on_memory
+from abreast._runtime import record
+from abreast._runtime.place import workers
+from abreast._runtime.report import advise_on_memory
 from abreast._transport import Pending, connect
+from abreast._values.generators import set_states_of_process, states_of_process
 
 _FAILED = "telling the others that an operation failed: "
 
@@ -70,9 +70,9 @@ def _collective(kind: str, nbytes: int, call: Callable[..., Any], *args: Any) ->
     world.collectives += 1
     traffic[kind] += 1
     traffic[f"{kind} bytes"] += nbytes
-    _record.exchanged(nbytes)
+    record.exchanged(nbytes)
     try:
-        with _record.Spending(_record.Phase.EXCHANGE):
+        with record.Spending(record.Phase.EXCHANGE):
             return meter.current.collective(call, *args) if meter.current else call(*args)
     except OutOfStep as mismatch:
         if not any(tag.startswith(_FAILED) for tag in mismatch.tags):

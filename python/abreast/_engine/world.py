@@ -15,7 +15,7 @@ from torch import Tensor
 from abreast._compat.autograd import graph_task
 from abreast._compat.dispatch import is_dual, is_transforming
 from abreast._native import steady, tracker
-from abreast._place import is_alone, place
+from abreast._runtime.place import is_alone, place
 
 # A result up to this size is joined as soon as the script gets it. Reading a larger one is a
 # collective, which every worker must then do; sparing small ones that makes logging safe.

@@ -5,13 +5,13 @@ from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 
-from abreast._cluster import join
+from abreast._cluster import enlist
 from abreast._loader.front import Front, front_for
 from abreast._loader.lead import LoadedByLead
 from abreast._loader.spread import Spread, why_not_spread
 from abreast._models import finding
-from abreast._place import workers
-from abreast._report import note, script_line
+from abreast._runtime.place import workers
+from abreast._runtime.report import note, script_line
 
 Loader = TypeVar("Loader", bound=Iterable[Any])
 
@@ -31,7 +31,7 @@ def loader(loader: Loader, *, spread: bool = False) -> Loader:
             f"abreast.loader needs a DataLoader, but got {type(loader).__name__}; "
             "write `abreast.loader(DataLoader(dataset, ...))`"
         )
-    join()
+    enlist()
     finding.is_on_for_loaders = False
     if isinstance(loader, Front):
         if not spread or isinstance(loader._abreast_loading, Spread):

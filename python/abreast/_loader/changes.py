@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from abreast import _generators
+from abreast._compat.tensors import version
 from abreast._loader import reach
 from abreast._loader.packing import CannotSend, is_lazy, pack, unpack
 from abreast._loader.reach import Path
 from abreast._native import comm
-from abreast._report import note
+from abreast._runtime.report import note
+from abreast._values import generators
 
 # Longer containers are only checked for growth. Shuffles come as a pass starts, so then it is more.
 _ITEMS_COMPARED = 4096
@@ -59,7 +60,7 @@ class Resolved(NamedTuple):
         """Makes the changes. Returns each generator that moved, with its old state."""
         for target, edit in self.edits:
             _apply(target, edit)
-        return _generators.swap_states(self.states)
+        return generators.swap_states(self.states)
 
 
 class Watch:
@@ -81,8 +82,8 @@ class Watch:
         for (path, value, owner), before in zip(self._things, self._looks, strict=True):
             if before is None:
                 continue
-            if _generators.is_generator(value):
-                if (state := _generators.state_of(value)) != before:
+            if generators.is_generator(value):
+                if (state := generators.state_of(value)) != before:
                     states[path] = state
             elif (edit := _edit(value, before)) is not None:
                 edits[owner].append((value, edit))
@@ -116,8 +117,8 @@ class _Entries(NamedTuple):
 def _look(value: Any, limit: int) -> Any:
     """Enough of `value` to see later how it has changed; None if it is not watched."""
     kind = type(value)
-    if _generators.is_generator(value):
-        return _generators.state_of(value)
+    if generators.is_generator(value):
+        return generators.state_of(value)
     if reach.has_attributes(value):
         return dict(reach.attributes(value))
     if issubclass(kind, dict):
@@ -125,7 +126,7 @@ def _look(value: Any, limit: int) -> Any:
     if issubclass(kind, list | deque | set):
         return list(value) if len(value) <= limit else len(value)
     if issubclass(kind, torch.Tensor):
-        return None if is_lazy(value) or value.is_inference() else value._version
+        return None if is_lazy(value) or value.is_inference() else version(value)
     if kind is np.ndarray and value.nbytes <= limit * _ARRAY_BYTES_PER_ITEM:
         return None if value.dtype.hasobject else value.tobytes()
     return None
@@ -134,7 +135,7 @@ def _look(value: Any, limit: int) -> Any:
 def _edit(value: Any, before: Any) -> Any:
     """What `_apply` needs to repeat the change since `_look`; None if there was none."""
     if isinstance(value, torch.Tensor):
-        return None if value._version == before else value.detach()
+        return None if version(value) == before else value.detach()
     if isinstance(value, np.ndarray):
         return None if value.tobytes() == before else value.copy()
     if reach.has_attributes(value):

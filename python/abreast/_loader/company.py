@@ -5,7 +5,7 @@ from functools import lru_cache
 from multiprocessing import parent_process
 
 from abreast._native import comm
-from abreast._place import is_alone, script_thread, workers
+from abreast._runtime.place import is_alone, script_thread, workers
 from abreast._transport import Transport
 
 

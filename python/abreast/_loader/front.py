@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from abreast._compat.loaders import is_intercepted
 from abreast._engine import join_reachable
-from abreast._intercept import is_intercepted
-from abreast._report import note, script_line
+from abreast._runtime.report import note, script_line
 
 
 class Loading(Protocol):

@@ -12,9 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from abreast import _record
 from abreast._errors import AbreastError
-from abreast._generators import swap_states
 from abreast._loader import upload
 from abreast._loader.changes import Watch
 from abreast._loader.company import in_company, leads
@@ -23,10 +21,12 @@ from abreast._loader.packing import CannotSend, pack, unpack
 from abreast._loader.reach import Path
 from abreast._loader.spread import why_not_spread
 from abreast._native import comm
-from abreast._outcome import Outcome, first_problem
-from abreast._place import alone
-from abreast._report import note, script_line
+from abreast._runtime import record
+from abreast._runtime.place import alone
+from abreast._runtime.report import note, script_line
 from abreast._transport import connect
+from abreast._transport.outcome import Outcome, first_problem
+from abreast._values.generators import swap_states
 
 
 class LoadedByLead:
@@ -104,7 +104,7 @@ class _Pass:
         lead = leads(link)[link.rank]
         parcels: list[comm.Parcel] = []
         outcome, resolved, message, problem = None, None, b"", ""
-        waiting = _record.Spending(_record.Phase.DATA)
+        waiting = record.Spending(record.Phase.DATA)
         if lead == link.rank:
             with waiting:
                 outcome, message, problem = self._load(call, parcels, leads(link).count(lead) > 1)

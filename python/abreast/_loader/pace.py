@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from abreast._report import note, script_line
+from abreast._runtime.report import note, script_line
 
 _MIN_BATCHES = 5
 _MIN_WAIT_SECONDS = 0.5

@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast._compat.dispatch import unobserved
+from abreast._compat.tensors import no_overrides
 from abreast._native import comm
-from abreast._tensors import is_dense
+from abreast._values.tensors import is_dense
 
 _WORTH_MAPPING_BYTES = 64 << 10
 # Each parcel holds a file descriptor until the others have mapped it.
@@ -65,7 +67,7 @@ def pack(
     """
     packer = _Packer(pins, names or {}, max_bytes)
     try:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with unobserved(), no_overrides():
             packer.dump(value)
     except CannotSend:
         raise
@@ -80,7 +82,7 @@ def pack(
 def unpack(message: Any, named: Callable[[Any], Any] | None = None) -> Any:
     """The value behind the bytes of `pack`. `named` gives the objects that were sent by name."""
     body, arrays, sent = pickle.loads(message)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unobserved(), no_overrides():
         blocks = [(low, _memory(block)) for low, block in sent]
         rebuilt, at = {}, 0
         for index in sorted(range(len(arrays)), key=lambda index: arrays[index].low):

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from abreast import _generators
+from abreast._compat.loaders import KEPT_ITERATOR, LoaderIterator
+from abreast._compat.modules import MEMBERS
+from abreast._values import generators
 
 Path = tuple[Any, ...]
 
@@ -27,7 +28,6 @@ _SHORT = 32
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _LIBRARIES = sys.stdlib_module_names | {"abreast", "numpy", "torch", "torchvision"}
 _BAGS = {"types.SimpleNamespace", "argparse.Namespace"}
-_MODULE_STATE = {"_modules", "_buffers", "_parameters"}
 
 
 class Thing(NamedTuple):
@@ -46,7 +46,7 @@ def things(root: Any) -> Iterator[Thing]:
         for key, value in _children(thing.value).items():
             if type(value) in _ATOMS or id(value) in seen or type(key) not in (str, int):
                 continue
-            if len(seen) < _MAX_THINGS or _generators.is_generator(value):
+            if len(seen) < _MAX_THINGS or generators.is_generator(value):
                 seen.add(id(value))
                 path = (*thing.path, key)
                 queue.append(Thing(path, value, path if has_attributes(value) else thing.owner))
@@ -70,14 +70,14 @@ def attributes(value: Any) -> dict[str, Any]:
     """Those of an object's attributes that are state, not machinery."""
     found: dict[str, Any] = object.__getattribute__(value, "__dict__")
     if isinstance(value, torch.nn.Module):
-        return {k: v for k, v in found.items() if k[:1] != "_" or (k in _MODULE_STATE and v)}
+        return {k: v for k, v in found.items() if k[:1] != "_" or (k in MEMBERS and v)}
     if isinstance(value, DataLoader):
-        return {k: v for k, v in found.items() if k != "_iterator"}
+        return {k: v for k, v in found.items() if k != KEPT_ITERATOR}
     return found
 
 
 def _roots(root: Any) -> dict[str, Any]:
-    return {**_generators.of_process(), "loader": root}
+    return {**generators.of_process(), "loader": root}
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
@@ -119,7 +119,7 @@ def _class_variables(kind: type) -> dict[str, Any]:
 
 
 def _generators_in(variables: dict[str, Any]) -> dict[str, Any]:
-    kinds = set(filter(_generators.makes_generators, set(map(type, variables.values()))))
+    kinds = set(filter(generators.makes_generators, set(map(type, variables.values()))))
     return {k: v for k, v in variables.items() if type(v) in kinds} if kinds else {}
 
 
@@ -134,7 +134,7 @@ def _is_users(definition: Any) -> bool:
 
 @cache
 def _has_attributes(kind: type) -> bool:
-    opaque = (type, ModuleType, torch.Tensor, np.ndarray, _BaseDataLoaderIter, *_generators.KINDS)
+    opaque = (type, ModuleType, torch.Tensor, np.ndarray, LoaderIterator, *generators.KINDS)
     if not kind.__dictoffset__ or issubclass(kind, (*opaque, dict, list, tuple, set, deque)):
         return False
     package = kind.__module__.partition(".")[0]

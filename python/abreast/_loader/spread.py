@@ -13,21 +13,20 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from abreast import _generators
+from abreast._compat.loaders import iterates_as_dataloader, pin_memory
 from abreast._engine import loading_a_part
 from abreast._errors import AbreastError
-from abreast._intercept import iterates_as_dataloader
 from abreast._loader import reach
 from abreast._loader.company import in_company, leads
 from abreast._loader.pace import Pace
 from abreast._loader.packing import CannotSend, is_lazy, pack, unpack
 from abreast._native import comm
-from abreast._outcome import Outcome, first_problem
-from abreast._place import alone, rank, workers
-from abreast._report import script_line
+from abreast._runtime.place import alone, rank, workers
+from abreast._runtime.report import script_line
 from abreast._transport import connect
+from abreast._transport.outcome import Outcome, first_problem
+from abreast._values import generators
 
 _KEPT_OPTIONS = (
     "num_workers",
@@ -98,27 +97,27 @@ class _Orders:
 class _Samples(Dataset[Any]):
     """The dataset of the inner loader. To a `worker_init_fn` it shows the user's attributes."""
 
-    _dataset: Any
+    _abreast_dataset: Any
     _collate: Any
 
     def __init__(self, dataset: Any, collate: Any) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate)
+        vars(self).update(_abreast_dataset=dataset, _collate=collate)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._dataset, name)
+        return getattr(self._abreast_dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
+        setattr(self._abreast_dataset, name, value)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._abreast_dataset)
 
     def __getitems__(self, order: _Order) -> Any:
         """A `_Part`, or the batch itself if this worker loads it alone."""
         if order.rows is None:
-            return self._batch(order, {})
+            return self._abreast_batch(order, {})
         with self._seeding() as seed:
             samples = [self._sample(order, row, seed) for row in order.rows]
         try:
@@ -126,7 +125,7 @@ class _Samples(Dataset[Any]):
         except CannotSend as reason:
             raise _cannot_spread(str(reason)) from None
 
-    def _batch(self, order: _Order, loaded: dict[int, Any]) -> Any:
+    def _abreast_batch(self, order: _Order, loaded: dict[int, Any]) -> Any:
         """Collates the batch, having loaded the rows that nobody else has."""
         with self._seeding() as seed:
             rows = range(len(order.indices))
@@ -136,27 +135,27 @@ class _Samples(Dataset[Any]):
 
     def _sample(self, order: _Order, row: int, seed: Any) -> Any:
         seed(_mix(order.seed, row))
-        if fetch := getattr(self._dataset, "__getitems__", None):
+        if fetch := getattr(self._abreast_dataset, "__getitems__", None):
             return fetch([order.indices[row]])[0]
-        return self._dataset[order.indices[row]]
+        return self._abreast_dataset[order.indices[row]]
 
     @contextmanager
     def _seeding(self) -> Iterator[Any]:
         """Gives a function that seeds every generator in reach, and puts them all back after."""
-        near = reach.things((self._dataset, self._collate))
-        found = [thing for thing in near if _generators.is_generator(thing.value)]
-        found = [thing for thing in found if _generators.is_usable(thing.value)]
+        near = reach.things((self._abreast_dataset, self._collate))
+        found = [thing for thing in near if generators.is_generator(thing.value)]
+        found = [thing for thing in found if generators.is_usable(thing.value)]
         salts = [_mix(thing.path) for thing in found]
-        states = [(thing.value, _generators.state_of(thing.value)) for thing in found]
+        states = [(thing.value, generators.state_of(thing.value)) for thing in found]
 
         def seed(value: int) -> None:
             for thing, salt in zip(found, salts, strict=True):
-                _generators.seed(thing.value, value ^ salt)
+                generators.seed(thing.value, value ^ salt)
 
         try:
             yield seed
         finally:
-            _generators.swap_states(states)
+            generators.swap_states(states)
 
 
 class Spread:
@@ -178,11 +177,11 @@ class Spread:
     def begin(self) -> Iterator[Any]:
         # The seeds follow the script's generator without drawing from it, which would change the
         # order. If that has not moved since the last pass, they go on from where they were.
-        state = _generators.state_of(self.source.generator or torch.default_generator)
+        state = generators.state_of(self.source.generator or torch.default_generator)
         if state != self._last_state:
             self._orders.seeds.manual_seed(_mix(state))
         self._last_state = state
-        data = reach.things(self.samples._dataset)
+        data = reach.things(self.samples._abreast_dataset)
         self._orders.divide = in_company() and not any(is_lazy(thing.value) for thing in data)
         self.pace.new_pass()
         return _Pass(self, iter(self.source), self._orders.divide)
@@ -225,7 +224,7 @@ class _Pass:
         loaded: dict[int, Any] = {}
         for part in parts:
             loaded.update(zip(part.order.rows or (), unpack(part.packed.numpy()), strict=True))
-        batch = self._spread.samples._batch(own.order, loaded)
+        batch = self._spread.samples._abreast_batch(own.order, loaded)
         pins = self._spread.source.pin_memory and torch.accelerator.is_available()
         return pin_memory(batch) if pins else batch
 

@@ -12,12 +12,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from abreast._compat.tensors import leaves_of, name_of, no_overrides, parse_to, version
+from abreast._compat.tensors import name_of, no_overrides, parse_to, version
 from abreast._loader.company import leads
 from abreast._native import tracker
-from abreast._tensors import is_dense, is_readable
 from abreast._transport import Transport
 from abreast._transport.gpu import WithGpus
+from abreast._values.nested import leaves
+from abreast._values.tensors import is_dense, is_readable
 
 LARGE_BYTES = 4 << 20
 _MOST_MISSES = 2
@@ -73,9 +74,7 @@ class _Watched(Tensor):
                 return func(*args, **kwargs)
         if name in ("to", "cuda") and (watch := cls.watches.get(id(args[0]))):
             return watch.move(func, args[1:], kwargs)
-        used = [
-            cls.watches[key] for key in map(id, leaves_of((args, kwargs))) if key in cls.watches
-        ]
+        used = [cls.watches[key] for key in map(id, leaves((args, kwargs))) if key in cls.watches]
         for watch in used or [*cls.watches.values()]:
             watch.end()
         return func(*args, **kwargs)
@@ -130,9 +129,9 @@ class Uploads:
 
 def _large_in(batch: Any) -> dict[int, Tensor]:
     """None at all if something else in the batch may be another way to their memory."""
-    leaves = leaves_of(batch)
-    tensors = {n: t for n, t in enumerate(leaves) if type(t) is Tensor and is_dense(t)}
-    others = [leaf for n, leaf in enumerate(leaves) if n not in tensors]
+    found = [*leaves(batch)]
+    tensors = {n: t for n, t in enumerate(found) if type(t) is Tensor and is_dense(t)}
+    others = [leaf for n, leaf in enumerate(found) if n not in tensors]
     memories = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
     if len(memories) < len(tensors) or not all(isinstance(o, int | float | str) for o in others):
         return {}

@@ -35,13 +35,13 @@ class Table:
 class Plan:
     def __new__(
         cls,
-        step: object,
+        recipe: object,
         call: Callable[..., Any],
         prepare: Sequence[Callable[[Any], Any] | None],
         settings: tuple[Any, ...] | None,
         digest: int,
     ) -> Self:
-        """`step` is asked to `fit` new results and told when `call` has `failed`. `prepare` has,
+        """`recipe` is asked to `fit` new results and told when `call` has `failed`. `prepare` has,
         for each operand, what makes it ready, or None for its rows or its stand-in. `settings`
         replace all arguments but the first. `digest` goes into the trail; a view's is 0."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from abreast._errors import AbreastError
 from abreast._optim.wishes import HAS_MOMENTS, wishes
-from abreast._place import workers
+from abreast._runtime.place import workers
 
 __all__ = ["install", "wishes"]
 

@@ -16,8 +16,8 @@ from abreast._optim.layout import Layout
 from abreast._optim.moments import Moment
 from abreast._optim.step import Step, make_whole
 from abreast._optim.wishes import HAS_MOMENTS, wishes
-from abreast._place import before_paths_part, machine, place, workers
-from abreast._report import note, script_line
+from abreast._runtime.place import before_paths_part, machine, place, workers
+from abreast._runtime.report import note, script_line
 
 _LEAST_BYTES = 32 << 20
 """An update of less takes too little time and memory to be worth a rehearsal."""

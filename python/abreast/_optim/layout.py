@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from abreast._engine import Owners, crossed
 from abreast._native import owners
-from abreast._place import workers
+from abreast._runtime.place import workers
 
 
 class Layout:

@@ -20,7 +20,7 @@ from abreast._compat.optimizers import shares_memory
 from abreast._compat.tensors import name_of, parse_to, version
 from abreast._engine import Absent, Owners, peers, rows_in, world
 from abreast._optim import shelf
-from abreast._place import rank
+from abreast._runtime.place import rank
 
 _MOST_COPIES_ON_A_DEVICE = 8
 
@@ -157,13 +157,13 @@ class Moment(Absent):
             _on_device.append(ref(self))
             oldest = _on_device.popleft()() if len(_on_device) > _MOST_COPIES_ON_A_DEVICE else None
             if oldest is not None:
-                oldest._leave_the_device()
+                oldest.leave_the_device()
 
     def is_held(self) -> bool:
         """Whether the script can reach the copy's memory in another way, such as a view."""
         return self.copy is not None and (self.is_reshaped or is_held(vars(self), "copy"))
 
-    def _leave_the_device(self) -> None:
+    def leave_the_device(self) -> None:
         if self.is_here and not self.is_held():
             with on_the_side():
                 self.copy, self.is_here = self.copy.cpu(), False

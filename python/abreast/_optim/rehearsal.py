@@ -14,7 +14,7 @@ from abreast._compat.optimizers import Update
 from abreast._engine import peers
 from abreast._native import owners, planner
 from abreast._optim.kinds import twin_of
-from abreast._place import workers
+from abreast._runtime.place import workers
 
 _SAMPLE_BYTES = {True: 8 << 20, False: 64 << 20}
 """By whether it is on the host. With its state, a sample must not fit in the cache."""

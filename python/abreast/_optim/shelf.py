@@ -4,7 +4,6 @@ A read is no collective, so one worker or one thread may save the state by itsel
 because rows change only inside a step, which all workers enter together.
 """
 
-import _thread
 import os
 import socket
 import struct
@@ -17,10 +16,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from abreast._compat.cpython import start_unlisted_thread
 from abreast._compat.dispatch import on_the_side
 from abreast._engine import peers, world
 from abreast._errors import WorkerLost
-from abreast._place import place, rank, workers
+from abreast._runtime.place import place, rank, workers
 from abreast._transport import connect
 
 _REQUEST, _CREDENTIALS = struct.Struct("q"), struct.Struct("iII")
@@ -44,7 +44,7 @@ def open_to_the_others() -> None:
     os.register_at_fork(after_in_child=door.close)
     # One for each other worker, and one for a signal handler that interrupts a read.
     for _ in range(workers()):
-        _thread.start_new_thread(_serve, (door,))
+        start_unlisted_thread(_serve, (door,))
     _addresses.extend(peers.exchange(door.getsockname(), "saying where state can be read"))
     world.forget_rows = forget
 

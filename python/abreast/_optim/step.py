@@ -22,8 +22,8 @@ from abreast._optim import moments, shelf
 from abreast._optim.kinds import twin_of
 from abreast._optim.layout import Layout
 from abreast._optim.moments import Moment
-from abreast._place import rank
-from abreast._tensors import is_dense
+from abreast._runtime.place import rank
+from abreast._values.tensors import is_dense
 
 
 class Vote(NamedTuple):

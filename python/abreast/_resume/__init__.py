@@ -10,15 +10,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from abreast._cluster import join
+from abreast._cluster import enlist
+from abreast._compat.cpython import frame_at
 from abreast._errors import CheckpointError
 from abreast._models import finding
 from abreast._native.store import Schedule
 from abreast._optim import wishes
-from abreast._place import is_alone
-from abreast._report import note
 from abreast._resume.parts import Part, part_for
 from abreast._resume.run import Run
+from abreast._runtime.place import is_alone
+from abreast._runtime.report import note
 
 _current: Run | None = None
 _divert: Callable[[Path], Path] | None = None
@@ -64,7 +65,7 @@ def resume(
             "`abreast.resume` cannot be called inside `abreast.once`\n"
             "hint: call it on all workers; only one of them will write"
         )
-    join()
+    enlist()
     finding.is_on_for_loaders = False  # Their places are saved, so all workers must hold them.
     wishes.is_resumable = True
     parts, loaders = _sort(objects)
@@ -74,7 +75,7 @@ def resume(
         path = _divert(path)
     finish()  # A notebook's cell may be run again, and a sweep has a run for each setting.
     keep = None if keep is None else int(keep)
-    _current = Run(path, parts, loaders, schedule, keep, sys._getframe(1))
+    _current = Run(path, parts, loaders, schedule, keep, frame_at(1))
     return _current
 
 

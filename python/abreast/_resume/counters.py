@@ -10,11 +10,11 @@ from types import GeneratorType
 from typing import Any
 
 from abreast._compat.cpython import move_count
-from abreast._report import note, script_frame, script_line
 from abreast._resume import source
 from abreast._resume.checks import WRAP_IT
 from abreast._resume.checks.readers import may_read
 from abreast._resume.winding import WrappedPass
+from abreast._runtime.report import note, script_frame, script_line
 
 
 def wind_forward(batches: object, count: int) -> None:

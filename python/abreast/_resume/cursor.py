@@ -21,12 +21,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from abreast._intercept import Begin, iterates_as_dataloader
-from abreast._report import note, script_frame
+from abreast._compat.loader_iterators import end_persistent_processes
+from abreast._compat.loaders import Begin, iterates_as_dataloader, stop_if_loading
 from abreast._resume import generators, iterators
 from abreast._resume.checks.cycles import Activity, Cache
 from abreast._resume.journal import Journal
 from abreast._resume.position import Position, has_state
+from abreast._runtime.report import note, script_frame
 
 
 class Pass:
@@ -92,9 +93,8 @@ class Cursor:
         self._persistent = self._stock and loader.persistent_workers
         self._pool: iterators.Processes | None = None
         self._pool_position = Position()
-        if self._persistent and loader._iterator is not None:
-            self._pool_position.seed = loader._iterator._base_seed
-            loader._iterator = None
+        if self._persistent:
+            self._pool_position.seed = end_persistent_processes(loader)
         elif not self._stock and getattr(loader, "persistent_workers", False):
             note(f"`{name}` has its own `__iter__`, so draws in its processes are not saved")
 
@@ -212,7 +212,7 @@ class Cursor:
         """Ends persistent processes now; the garbage collector would wait seconds for each."""
         pool, self._pool, self._frame = self._pool, None, None
         if pool is not None:
-            pool._shutdown_workers()
+            stop_if_loading(pool)
 
     def state(self) -> dict[str, Any]:
         """Where the loader stands, in plain values that will not change."""

@@ -1,8 +1,8 @@
 """What `run.epochs` returns: an iterator that knows when a loop over it is left by `break`."""
 
-import sys
 from collections.abc import Iterator
 
+from abreast._compat.cpython import frame_at
 from abreast._resume import source
 from abreast._resume.loop import Loop
 
@@ -16,13 +16,13 @@ class Epochs:
 
     def __iter__(self) -> Iterator[int]:
         # Only the loop holds this generator, so it is closed even if a progress bar holds `self`.
-        owner = source.identity(source.loop_frame(sys._getframe(1)))
-        self._loop.expect_loop(may_leave=source.may_leave_loop(source.loop_frame(sys._getframe(1))))
+        owner = source.identity(source.loop_frame(frame_at(1)))
+        self._loop.expect_loop(may_leave=source.may_leave_loop(source.loop_frame(frame_at(1))))
         while (epoch := next(self._epochs, None)) is not None:
             try:
                 yield epoch
             except GeneratorExit:
-                frame = source.loop_frame(sys._getframe())
+                frame = source.loop_frame(frame_at())
                 if source.identity(frame) == owner and source.is_leaving_loop(frame):
                     self._loop.leave()
                 self._loop.pause()

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, strided
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
 
 from abreast._native import store
-from abreast._report import note
 from abreast._resume.staging import Staging
 from abreast._resume.team import Team
 from abreast._resume.values import lower
+from abreast._runtime.report import note
+from abreast._values.nested import leaves
 
 _RESCUE_PATIENCE_SECONDS = 600.0
 _WORTH_RESERVING_BYTES = 64 << 20
@@ -79,7 +79,7 @@ class Folder:
     def prepare(self, contents: Callable[[], Contents]) -> None:
         """Spares the first save the wait for fresh memory. It reads sizes, and no values."""
         if self._writer:
-            tensors = (leaf for leaf in tree_leaves(contents().objects) if isinstance(leaf, Tensor))
+            tensors = (leaf for leaf in leaves(contents().objects) if isinstance(leaf, Tensor))
             sizes = [t.nbytes for t in tensors if not is_lazy(t) and t.layout is strided]
             if sum(sizes) >= _WORTH_RESERVING_BYTES:
                 self._staging.reserve(sizes)

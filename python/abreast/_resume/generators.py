@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast._generators import is_generator, is_usable, of_process, set_state, state_of
-from abreast._report import note
+from abreast._runtime.report import note
+from abreast._values.generators import is_generator, is_usable, of_process, set_state, state_of
 
 States = dict[str, bytes]
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from abreast._report import note
 from abreast._resume.generators import Generators, States
+from abreast._runtime.report import note
 
 T = TypeVar("T")
 

@@ -17,12 +17,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from abreast._intercept import Begin, intercept
-from abreast._report import script_frame
+from abreast._compat.loaders import Begin, intercept
 from abreast._resume import generators
 from abreast._resume.checks.cycles import Activity, warn_if_cycled
 from abreast._resume.cursor import Cursor
 from abreast._resume.team import Team
+from abreast._runtime.report import script_frame
 
 
 class Batches:

@@ -14,10 +14,7 @@ from typing import Any
 
 import torch
 
-from abreast import _board
 from abreast._errors import CheckpointError
-from abreast._place import is_alone
-from abreast._report import note
 from abreast._resume import counters
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.checks.overruns import Limits, Overruns
@@ -29,6 +26,9 @@ from abreast._resume.saver import Saver, Spare
 from abreast._resume.state import MidPass, Place, RunState
 from abreast._resume.team import Team
 from abreast._resume.winding import Winder
+from abreast._runtime import board
+from abreast._runtime.place import is_alone
+from abreast._runtime.report import note
 
 Held = Callable[[], Contents | None]
 
@@ -330,7 +330,7 @@ class Loop:
             wound=winder.state() if winder else None,
         )
         if lap.batches == lap.length:
-            _board.show_step(self.step)
+            board.show_step(self.step)
             self.held = self._held_if_more = None
         else:
             self._held_if_more = self._hold(mid_pass)
@@ -419,7 +419,7 @@ class Loop:
         return self.step, self.epoch if self._counts_epochs else None, place
 
     def _hold(self, mid_pass: MidPass | None) -> Held | None:
-        _board.show_step(self.step)
+        board.show_step(self.step)
         return self._state.hold(*self._where(mid_pass)) if self._team.has_others else None
 
     def _stage_if_due(

@@ -7,7 +7,6 @@ from typing import Any
 
 from abreast._errors import CheckpointError
 from abreast._native.store import PROGRESS, Saved
-from abreast._report import note
 from abreast._resume import generators
 from abreast._resume.checks.copies import Copies
 from abreast._resume.checks.forgotten import Forgotten, Schedulers
@@ -16,6 +15,7 @@ from abreast._resume.parts import Part
 from abreast._resume.staging import Staging
 from abreast._resume.values import lift, lower
 from abreast._resume.weights import Weights
+from abreast._runtime.report import note
 
 _DIFFERENCES_SHOWN = 5
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from abreast import _generators
+from abreast._compat.modules import buffers_of, copy_versions, original_of
+from abreast._compat.tensors import version
 from abreast._resume.history import Snapshots, read, snapshot
 from abreast._resume.position import has_state
 from abreast._resume.values import UNSET
+from abreast._values import generators
 
 _LARGE_BUFFER = 1 << 16
 
@@ -50,7 +52,7 @@ class ModulePart(Part):
         while True:
             if isinstance(value, nn.DataParallel | nn.parallel.DistributedDataParallel):
                 value = value.module
-            elif isinstance(original := value._modules.get("_orig_mod"), nn.Module):
+            elif (original := original_of(value)) is not value:
                 value = original
             else:
                 break
@@ -61,8 +63,7 @@ class ModulePart(Part):
         current = self.state()
         merged: Any = OrderedDict(current)
         merged.update((key, value) for key, value in saved.items() if value is not UNSET)
-        # Layers read their version from here, and spectral norm fails without it.
-        merged._metadata = getattr(current, "_metadata", None)
+        copy_versions(current, merged)
         self.value.load_state_dict(merged)
 
     def differences(self, saved: Any, *, imported: bool) -> list[str]:
@@ -96,12 +97,12 @@ class ModulePart(Part):
         copies = [
             (layer, name, self._copy(buffer, before))
             for layer in layers
-            for name, buffer in layer._buffers.items()
+            for name, buffer in buffers_of(layer).items()
         ]
 
         def state() -> Any:
             for layer, name, buffer in copies:
-                layer._buffers[name] = buffer
+                buffers_of(layer)[name] = buffer
             return self.state()
 
         return state
@@ -111,8 +112,8 @@ class ModulePart(Part):
         if buffer is None or is_lazy(buffer) or buffer.numel() < _LARGE_BUFFER:
             return snapshot(buffer)
         held = before.get(id(buffer))
-        if held is None or held[1] != buffer._version:
-            held = buffer, buffer._version, snapshot(buffer)
+        if held is None or held[1] != version(buffer):
+            held = buffer, version(buffer), snapshot(buffer)
         self._large[id(buffer)] = held
         return held[2]
 
@@ -175,10 +176,10 @@ class PlainPart(Part):
 
 class GeneratorPart(Part):
     def state(self) -> Any:
-        return _generators.state_of(self.value)
+        return generators.state_of(self.value)
 
     def load(self, saved: Any) -> None:
-        _generators.set_state(self.value, saved)
+        generators.set_state(self.value, saved)
 
 
 def part_for(value: Any) -> Part | None:
@@ -190,7 +191,7 @@ def part_for(value: Any) -> Part | None:
         return Part(value)
     if isinstance(value, MutableMapping | list | deque | Tensor):
         return PlainPart(value)
-    if isinstance(value, _generators.KINDS):
+    if isinstance(value, generators.KINDS):
         return GeneratorPart(value)
     return None
 

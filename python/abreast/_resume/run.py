@@ -7,11 +7,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from abreast import _record
 from abreast._errors import AbreastError, WorkerLost
 from abreast._native.store import PROGRESS, Schedule
-from abreast._place import place
-from abreast._report import note
 from abreast._resume import source
 from abreast._resume.checks import intent, origin
 from abreast._resume.checks.overruns import Overruns
@@ -27,6 +24,9 @@ from abreast._resume.state import RunState
 from abreast._resume.team import Team
 from abreast._resume.values import lift
 from abreast._resume.winding import Wrapped
+from abreast._runtime import record
+from abreast._runtime.place import place
+from abreast._runtime.report import note
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class Run:
         is_checked = checks_a_step(entries) or PROGRESS not in saved.objects
         unchecked = "" if is_checked else "; unchecked, as it has no receipt of the steps after it"
         note(f"resumed from `{saved.path}` at step {saved.step}{epoch}{unchecked}")
-        _record.event("resumed", step=saved.step, path=saved.path)
+        record.event("resumed", step=saved.step, path=saved.path)
         return saved.path
 
     def _rescue(self) -> Path | None:

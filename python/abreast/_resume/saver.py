@@ -6,14 +6,14 @@ from enum import Enum, auto
 from pathlib import Path
 from time import perf_counter
 
-from abreast import _board, _record
 from abreast._errors import AbreastError, CheckpointError
 from abreast._native.store import Schedule
-from abreast._report import note
 from abreast._resume.checks.receipt import Receipt
 from abreast._resume.folder import Contents, Folder
 from abreast._resume.stop import StopRequest
 from abreast._resume.team import Team
+from abreast._runtime import board, record
+from abreast._runtime.report import note
 
 _STEPS_FOR_A_RECEIPT = 2
 _LONGEST_STEP_FOR_A_RECEIPT_SECONDS = 5.0
@@ -81,7 +81,7 @@ class Saver:
         self._stopping_for = next((vote for vote in votes if vote.startswith("SIG")), None)
         self._is_slow, is_first, self._prepared = "slow" in votes, not self._prepared, True
         if insist or self._stopping_for or "due" in votes:
-            with _board.showing(_board.Activity.SAVING), _record.Spending(_record.Phase.SAVING):
+            with board.showing(board.Activity.SAVING), record.Spending(record.Phase.SAVING):
                 self.folder.stage(vetted)
                 self._receipt.stage(step)
             self._staged_step = step
@@ -94,7 +94,7 @@ class Saver:
 
     def keep_spare(self, contents: Callable[[], Contents], *, is_sure: bool = True) -> None:
         started = perf_counter()
-        with _board.showing(_board.Activity.SAVING), _record.Spending(_record.Phase.SAVING):
+        with board.showing(board.Activity.SAVING), record.Spending(record.Phase.SAVING):
             self.folder.stage_spare(contents)
         self._next_spare_at = started + _TRAINING_PER_SPARE * (perf_counter() - started)
         if is_sure:
@@ -108,7 +108,7 @@ class Saver:
             return
         self._receipt.commit()
         self.count_from(step)
-        _record.event("checkpoint", step=step, path=self.folder.path)
+        record.event("checkpoint", step=step, path=self.folder.path)
         self._is_saved_to_stop = bool(self._stopping_for)
         if is_last or self._is_slow:
             self.stop_if_asked(step, at_once=True)
@@ -127,7 +127,7 @@ class Saver:
         self._receipt.stop_noting()
         try:
             self.put_off()
-            with _board.showing(_board.Activity.SAVING), _record.Spending(_record.Phase.SAVING):
+            with board.showing(board.Activity.SAVING), record.Spending(record.Phase.SAVING):
                 self.folder.stage(lambda: self.folder.with_way_back(contents()))
             self.folder.commit()
             self.wait()
@@ -135,7 +135,7 @@ class Saver:
             self._failure = error if isinstance(error, CheckpointError) else None
         else:
             self.count_from(contents().step)
-            _record.event("checkpoint", step=self.saved_step, path=self.folder.path)
+            record.event("checkpoint", step=self.saved_step, path=self.folder.path)
 
     def count_from(self, step: int) -> None:
         """`step` has just been saved or restored."""
@@ -150,13 +150,13 @@ class Saver:
             self.folder.unstage()
 
     def wait(self) -> None:
-        with _board.showing(_board.Activity.SAVING):
+        with board.showing(board.Activity.SAVING):
             self.folder.wait()
 
     def rescue(self, contents: Contents) -> Path | None:
-        with _board.showing(_board.Activity.SAVING):
+        with board.showing(board.Activity.SAVING):
             path = self.folder.rescue(contents)
-        _record.event("checkpoint", step=contents.step, path=self.folder.path)
+        record.event("checkpoint", step=contents.step, path=self.folder.path)
         return path
 
     def close(self, *, has_failed: bool) -> None:
@@ -164,7 +164,7 @@ class Saver:
         self.stop.release()
         if has_failed and self._ends_pass:
             self.put_off()
-        with _board.showing(_board.Activity.SAVING):
+        with board.showing(board.Activity.SAVING):
             self.folder.commit()
             self.folder.close()
         failure, self._failure = self._failure, None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from abreast._errors import CheckpointError
-from abreast._place import is_alone, rank, workers
+from abreast._runtime.place import is_alone, rank, workers
 from abreast._transport import connect
 
 

@@ -11,17 +11,18 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.tensors import sparse_indices, sparse_values
 from abreast._errors import CheckpointError
 from abreast._native import store
 from abreast._native.store import Plain, Typed
-from abreast._tensors import is_dense
+from abreast._values.tensors import is_dense
 
 UNSET: Any = object()
 """Stands for a lazy layer's tensor that had no value yet."""
@@ -83,7 +84,7 @@ def _stacked(items: list[Any]) -> Any:
 
 def _whole(tensor: Tensor) -> Tensor:
     if (moments := sys.modules.get("abreast._optim.moments")) and type(tensor) is moments.Moment:
-        return moments.Moment.on_the_host(tensor)
+        return cast(Any, tensor).on_the_host()
     engine = sys.modules.get("abreast._engine")
     return engine.whole(tensor) if engine else tensor
 
@@ -107,7 +108,12 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
         case Tensor() if is_lazy(value):
             return "unset", None
         case Tensor() if value.is_sparse:
-            parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+            parts = [
+                sparse_indices(value),
+                sparse_values(value),
+                list(value.shape),
+                value.is_coalesced(),
+            ]
             return "sparse", parts
         case Tensor() if value.dtype is torch.complex128:
             return "complex128", torch.view_as_real(value.resolve_conj())

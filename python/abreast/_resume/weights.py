@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast._compat.autograd import nodes_made
+from abreast._compat.tensors import norms_of, version
 from abreast._resume.history import snapshot
 from abreast._resume.parts import ModulePart, OptimizerPart, Part, laid_out_like
 
@@ -89,7 +90,7 @@ class Weights:
                 continue
             if last := self._spent.get(id(weight)):
                 self._script_keeps_gradients = self._script_keeps_gradients or last[0]() is gradient
-            self._spent[id(weight)] = weakref.ref(gradient), gradient._version
+            self._spent[id(weight)] = weakref.ref(gradient), version(gradient)
 
     def _is_needed(self, weight: Tensor) -> bool:
         """A gradient that an optimizer has used is as large as the model and of no more use,
@@ -99,7 +100,7 @@ class Weights:
         if self._script_keeps_gradients is not False:
             return True
         last = self._spent.get(id(weight))
-        return last is None or last[0]() is not gradient or last[1] != gradient._version
+        return last is None or last[0]() is not gradient or last[1] != version(gradient)
 
     def _switches(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, dict[str, bool]]:
         return {
@@ -164,7 +165,7 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+    return [(version(tensor), tensor.data_ptr()) for tensor in tensors]
 
 
 @torch.no_grad()
@@ -175,4 +176,4 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.itemsize > 1:
             groups[tensor.device, tensor.dtype].append(tensor)
-    return [norm for group in groups.values() for norm in torch._foreach_norm(group)]
+    return [norm for group in groups.values() for norm in norms_of(group)]

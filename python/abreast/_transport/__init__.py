@@ -10,7 +10,7 @@ from functools import cache
 
 from abreast._errors import AbreastError
 from abreast._native import comm
-from abreast._place import place
+from abreast._runtime.place import place
 from abreast._transport.base import END_OF_SCRIPT, Pending, Transport
 from abreast._transport.gpu import WithGpus
 from abreast._transport.shared import SharedMemory

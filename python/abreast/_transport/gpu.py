@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from abreast._errors import AbreastError
 from abreast._native import cli, cluster
-from abreast._report import note
+from abreast._runtime.report import note
 from abreast._transport import agreed
 from abreast._transport.base import Pending, Transport
 from abreast._transport.lookout import Lookout

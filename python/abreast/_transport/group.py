@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast._compat import distributed
+from abreast._compat.tensors import copy_all
 from abreast._transport.base import Pending, Transport
 from abreast._transport.shared import unobserved
 
@@ -48,8 +50,7 @@ def open_store(link: Transport, address: str) -> dist.TCPStore:
 
 def nccl(store: dist.Store, rank: int, workers: int, device: torch.device) -> Any:
     engine: Any = dist.ProcessGroupNCCL
-    options = engine.Options(is_high_priority_stream=True)
-    options._timeout = _NCCL_TIMEOUT
+    options = distributed.nccl_options(engine, _NCCL_TIMEOUT)
     # The newer implementation must be given its device. The older takes its first tensor's.
     is_newer = engine.__name__ == "ProcessGroupNCCL2"
     with torch.cuda.device(device):
@@ -61,11 +62,10 @@ def gloo(store: dist.Store, rank: int, workers: int, address: str) -> Any:
     engine: Any = dist.ProcessGroupGloo
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     where = {"interface": interface} if interface else {"hostname": address}
-    options = engine._Options()
-    options._devices = [engine.create_device(**where, lazy_init=False)]
-    options._timeout = store.timeout  # type: ignore[attr-defined]
+    device = engine.create_device(**where, lazy_init=False)
+    options = distributed.gloo_options(device, store.timeout)  # type: ignore[attr-defined]
     backend = engine(store, rank, workers, options)
-    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(_FOR_EVER)
+    distributed.set_timeout(backend, _FOR_EVER)
     return backend
 
 
@@ -124,14 +124,14 @@ class Group:
             own, sizes = _bytes(self._at_hand(local)), [n * into.itemsize for n in counts]
             if outer == 1 and len(set(sizes)) == 1:
                 agree()
-                self.wait(self.backend._allgather_base(_bytes(whole), own))
+                self.wait(distributed.gather_into(self.backend, _bytes(whole), own))
             else:
                 # The engines want equal sizes, so each part is padded to the largest.
                 parts = own.new_empty((len(sizes), outer * max(sizes)))
                 padded = own.new_empty(outer * max(sizes))
                 padded[: len(own)] = own
                 agree()
-                self.wait(self.backend._allgather_base(parts.view(-1), padded))
+                self.wait(distributed.gather_into(self.backend, parts.view(-1), padded))
                 rows = [p[: outer * n].view(outer, n) for p, n in zip(parts, sizes, strict=True)]
                 torch.cat(rows, dim=1, out=_bytes(whole).view(outer, -1))
             if whole is not into:
@@ -176,7 +176,7 @@ class _Sum:
                 sums = self._bucket.to(tensors[0].device, tensors[0].dtype)
                 pieces = sums.split([tensor.numel() for tensor in tensors])
                 # Through `data`, the version counters stay as they are.
-                torch._foreach_copy_(
+                copy_all(
                     [tensor.data for tensor in tensors],
                     [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)],
                 )

@@ -16,9 +16,10 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from abreast._compat.distributed import default_store
 from abreast._errors import AbreastError
 from abreast._native import cli, cluster
-from abreast._report import note
+from abreast._runtime.report import note
 
 LOOPBACK = "127.0.0.1"
 _SECONDS_BEFORE_TELLING = 15.0
@@ -118,7 +119,7 @@ class Hall:
     def _open(self) -> dist.Store:
         job, timeout = self._job, timedelta(seconds=self._patience)
         if dist.is_initialized() and dist.get_world_size() == job.size:
-            return dist.distributed_c10d._get_default_store()
+            return default_store()
         if job.address is None:
             return self._open_file(timeout)
         host, port = job.address

@@ -7,7 +7,7 @@ another, and the hang would look like a long step.
 import threading
 from typing import Any
 
-from abreast._board import Activity, showing
+from abreast._runtime.board import Activity, showing
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 

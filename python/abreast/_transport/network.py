@@ -17,7 +17,7 @@ from torch import Tensor
 
 from abreast._errors import WorkerLost
 from abreast._native import cli, cluster
-from abreast._report import script_line
+from abreast._runtime.report import script_line
 from abreast._transport import agreed, group
 from abreast._transport.base import Attempt, Pending, Transport, out_of_step
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from abreast._native import cluster, comm
-from abreast._place import settle_among
+from abreast._runtime.place import settle_among
 from abreast._transport.base import Transport
 from abreast._transport.hall import Hall
 from abreast._transport.network import Network

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from abreast._errors import OutOfStep
 from abreast._native import comm
-from abreast._report import script_line
+from abreast._runtime.report import script_line
 from abreast._transport.base import Attempt, Pending, Transport, out_of_step
 
 if TYPE_CHECKING:
@@ -194,8 +194,9 @@ def _copy_back(tensors: list[Tensor], hosts: list[Tensor]) -> None:
 @contextmanager
 def unobserved() -> Iterator[None]:
     import torch
-    from torch.utils._python_dispatch import _disable_current_modes
+
+    from abreast._compat.dispatch import no_modes
 
     # Inference mode is the one mode in which any tensor may be written.
-    with _disable_current_modes(), torch.inference_mode():
+    with no_modes(), torch.inference_mode():
         yield

@@ -4,11 +4,14 @@ import os
 from types import ModuleType
 from typing import Any
 
-from abreast._effects import actor, trainers
+from abreast import _integrations
+from abreast._compat import patched
+from abreast._compat.imports import after_import
+from abreast._effects import actor
 from abreast._effects.actor import ledger
-from abreast._imports import after_import
+from abreast._integrations import trainers
 from abreast._native import comm
-from abreast._place import place
+from abreast._runtime.place import place
 from abreast._transport import connect
 from abreast._transport.gpu import WithGpus
 from abreast._transport.shared import SharedMemory
@@ -19,6 +22,7 @@ def prepare(workers: int) -> comm.Book | None:
     if workers == 1 or os.environ.get("ABREAST_EXPLICIT") == "1":
         return None
     actor.prepare()
+    _integrations.prepare()
     return comm.Book()
 
 
@@ -40,14 +44,12 @@ def start(book: comm.Book | None) -> None:
     after_import("torch", _adapt_torch)
 
 
-def _adapt_torch(torch: ModuleType) -> None:
+def _adapt_torch(_torch: ModuleType) -> None:
     from abreast._unedited import loaders, models
 
     models.install()
     loaders.install()
-    if hasattr(torch.distributed, "init_process_group"):
-        stand_in = ledger.replace(torch.distributed, "init_process_group", _start_own_group)
-        torch.distributed.distributed_c10d.init_process_group = stand_in
+    patched.PROCESS_GROUP.around(_start_own_group)
 
 
 def _start_own_group(plain: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from abreast import _models
+from abreast._compat import patched
+from abreast._compat.loaders import is_intercepted
 from abreast._effects.actor import ledger
-from abreast._intercept import is_intercepted
-from abreast._place import place
+from abreast._runtime.place import place
 
 _given_up: WeakSet[DataLoader[Any]] = WeakSet()
 
 
 def install() -> None:
-    ledger.replace(DataLoader, "__iter__", _begin)
+    patched.LOADER_PASS.around(_begin)
 
 
 def _begin(plain: Any, loader: DataLoader[Any]) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """Makes a module with weights parallel when the script calls it from outside any other."""
 
-import sys
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -10,17 +9,20 @@ from torch import nn
 
 from abreast import _models
 from abreast._compat import modules
+from abreast._compat.cpython import frame_at
 from abreast._compat.dispatch import on_the_side
+from abreast._compat.imports import DYNAMO, after_import
+from abreast._compat.patches import StandIn
 from abreast._effects.actor import ledger
-from abreast._imports import after_import
-from abreast._place import workers
+from abreast._runtime.place import workers
 
+_STAND_INS = "abreast._effects", "abreast._integrations", "abreast._compat.patches", __package__
 _OF_LOADERS = torch.utils.data.__path__[0]
 
 
 def install() -> None:
     modules.on_unintercepted_calls(_find)
-    after_import("torch._dynamo", _expect_compiled_code)
+    after_import(DYNAMO, _expect_compiled_code)
 
 
 def _find(module: nn.Module) -> None:
@@ -36,7 +38,7 @@ def _find(module: nn.Module) -> None:
 
 
 def _is_for_a_loader() -> bool:
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = frame_at()
     while frame and not frame.f_code.co_filename.startswith(_OF_LOADERS):
         frame = frame.f_back
     return frame is not None
@@ -50,5 +52,5 @@ def _expect_compiled_code(_dynamo: Any) -> None:
     with suppress(ImportError, AttributeError, TypeError):  # The engine says so too.
         from abreast._compat.dynamo import leave_alone
 
-        leave_alone(["abreast._effects", __package__], [_find, ledger.StandIn.__call__])
+        leave_alone(_STAND_INS, [_find, StandIn.__call__])
     _engine.find_in_graphs(lambda job: _models.finding.is_on and ledger.all_come(job))

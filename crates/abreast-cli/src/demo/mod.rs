@@ -62,7 +62,7 @@ pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
             devices: DeviceOptions::cpu(),
             ..Options::default()
         };
-        let launch = Launch::new(Program::module("abreast._demo", &words), options);
+        let launch = Launch::new(Program::module("abreast._commands.demo", &words), options);
         let environment = ["OMP_NUM_THREADS", "MKL_NUM_THREADS"].map(|n| (n.into(), "1".into()));
         match (Launch { environment: environment.into(), announce: false, ..launch })
             .run(context)?

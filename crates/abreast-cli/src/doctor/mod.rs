@@ -44,7 +44,7 @@ pub fn main(args: Args, context: &Context) -> Result<Exit, Failure> {
     for finding in machine::faulty_gpus(&inventory) {
         report("GPUs", finding);
     }
-    let torch = context.ask_python::<software::Torch>("abreast._doctor.build");
+    let torch = context.ask_python::<software::Torch>("abreast._commands.doctor.build");
     report("torch", software::torch(&torch, &inventory, &gpus));
     report("NCCL", software::nccl(&torch, &gpus));
     report("peer links", machine::links(&gpus));

@@ -14,7 +14,7 @@ use crate::{Context, Failure, say};
 /// Slower than any healthy path between two GPUs of one machine.
 const SLOW_BYTES_PER_SECOND: u64 = 1 << 30;
 
-/// What `abreast._doctor.build` reports.
+/// What `abreast._commands.doctor.build` reports.
 #[derive(Deserialize)]
 pub struct Torch {
     version: String,
@@ -27,7 +27,7 @@ pub struct Torch {
     problem: Option<String>,
 }
 
-/// What `abreast._doctor.exchange` reports.
+/// What `abreast._commands.doctor.exchange` reports.
 #[derive(Deserialize)]
 struct Measured {
     route: String,
@@ -109,7 +109,7 @@ pub fn exchange(devices: DeviceOptions, context: &Context) -> Finding {
 
 fn measure(devices: DeviceOptions, context: &Context) -> Result<Measured, Failure> {
     let result = tempfile::NamedTempFile::new()?;
-    let program = Program::module("abreast._doctor.exchange", &[result.path()]);
+    let program = Program::module("abreast._commands.doctor.exchange", &[result.path()]);
     let hang_timeout = Some(Duration::from_secs(300));
     let options =
         Options { workers: Count::Exactly(2), devices, hang_timeout, ..Options::default() };

@@ -1,4 +1,4 @@
-//! `--trial`: runs `abreast._doctor.trial` on the workers, and sums up the file that it writes.
+//! `--trial`: runs `abreast._commands.doctor.trial` on the workers, and sums up the file that it writes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -64,7 +64,7 @@ fn launch(file: &Path, devices: DeviceOptions, context: &Context) -> Result<Foun
     };
     let (workers, hang_timeout) = (Count::Exactly(workers), Some(Duration::from_secs(300)));
     let options = Options { workers, devices, hang_timeout, ..Options::default() };
-    let program = Program::module("abreast._doctor.trial", &[file]);
+    let program = Program::module("abreast._commands.doctor.trial", &[file]);
     Launch { output: Output::Logged, announce: false, ..Launch::new(program, options) }
         .run(context)?;
     Ok(serde_json::from_slice(&fs_err::read(file)?)?)

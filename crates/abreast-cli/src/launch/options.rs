@@ -30,7 +30,7 @@ pub struct Options {
     #[arg(long, allow_negative_numbers = true)]
     pub seed: Option<u32>,
 
-    /// Say which modules are split, and why the others run whole
+    /// Say how each call of a model is split, and why any part of it runs whole
     #[arg(long)]
     pub explain: bool,
 

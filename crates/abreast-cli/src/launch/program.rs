@@ -84,7 +84,7 @@ impl Program {
 
     /// The command line of a worker.
     pub(super) fn words(&self, context: &Context) -> Result<Vec<OsString>, Failure> {
-        self.words_under("abreast._worker", context)
+        self.words_under("abreast._commands.worker", context)
     }
 
     /// The command line of a worker whose Python starts in the module `bootstrap`.

@@ -35,7 +35,7 @@ impl Launch {
             say::note(format_args!("{size} workers under {launcher}, the first on {place}"));
         }
 
-        let words = self.program.words_under("abreast._worker.rank", context)?;
+        let words = self.program.words_under("abreast._commands.worker.rank", context)?;
         // The lead's seed is handed round later, but Python takes its hash seed as it starts.
         let hash_seed = self.options.seed.unwrap_or(0);
         let threads = environment::threads(rank.local_size.unwrap_or(1));

@@ -42,7 +42,8 @@ fn readable(dump: &str) -> String {
     for line in dump.lines().filter(|line| !line.is_empty()) {
         let frame = line.strip_prefix("  File \"").and_then(|rest| rest.rsplit_once("\", line "));
         match frame {
-            Some((file, _)) if file == "<string>" || file.contains("/abreast/_worker/") => {}
+            Some((file, _))
+                if file == "<string>" || file.contains("/abreast/_commands/worker/") => {}
             Some((file, rest)) => {
                 text += &format!("  {line}\n");
                 text.extend(source(file, rest).map(|source| format!("      {source}\n")));

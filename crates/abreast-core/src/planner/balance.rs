@@ -8,13 +8,13 @@ const CLEAR: f64 = 1.2;
 const LASTING: (usize, f64) = (8, 3.0);
 /// The part of a GPU's free memory that a share may fill. The allocator wastes the rest.
 const USABLE: f64 = 0.9;
-/// The weight of a worker of average speed.
+/// The speed of an average worker.
 const GRAIN: f64 = 16.0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Shift {
     Nothing,
-    To { weights: Vec<u64>, because: String },
+    To { speeds: Vec<u64>, because: String },
 }
 
 /// Whether the first `kept` GPUs could hold every worker's share among them, in even parts.
@@ -24,10 +24,10 @@ pub(super) fn fits_on(kept: usize, reports: &[Report]) -> bool {
     memories.take(kept).all(|memory| part <= USABLE * memory.room as f64)
 }
 
-/// How `weights` should change, or `None` if more steps must show whether a difference lasts.
-pub(super) fn weigh(weights: &[u64], steps: &[Vec<Report>]) -> Option<Shift> {
+/// How `speeds` should change, or `None` if more steps must show whether a difference lasts.
+pub(super) fn weigh(speeds: &[u64], steps: &[Vec<Report>]) -> Option<Shift> {
     let Some(last) = steps.last() else { return Some(Shift::Nothing) };
-    let ranks = 0..weights.len();
+    let ranks = 0..speeds.len();
     let work = |reports: &[Report], rank: usize| reports[rank].operations + reports[rank].rows;
     let total = |rank| steps.iter().map(|reports| work(reports, rank)).sum::<f64>();
     let by_total = |a: &usize, b: &usize| total(*a).total_cmp(&total(*b));
@@ -38,26 +38,26 @@ pub(super) fn weigh(weights: &[u64], steps: &[Vec<Report>]) -> Option<Shift> {
         return None;
     }
 
-    let speed = |rank: usize| weights[rank] as f64 / if is_uneven { total(rank) } else { 1.0 };
-    let speeds: Vec<_> = ranks.clone().map(speed).collect();
-    let sum = weights.iter().sum::<u64>() as f64;
+    let pace = |rank: usize| speeds[rank] as f64 / if is_uneven { total(rank) } else { 1.0 };
+    let paces: Vec<_> = ranks.clone().map(pace).collect();
+    let sum = speeds.iter().sum::<u64>() as f64;
     let most = |rank: usize| match last[rank].memory {
         Some(Memory { room, share }) if share > 0 => {
-            weights[rank] as f64 / sum * USABLE * room as f64 / share as f64
+            speeds[rank] as f64 / sum * USABLE * room as f64 / share as f64
         }
         _ => f64::INFINITY,
     };
     let caps: Vec<_> = ranks.clone().map(most).collect();
-    let Some((parts, full)) = fill(&speeds, &caps) else { return Some(Shift::Nothing) };
+    let Some((parts, full)) = fill(&paces, &caps) else { return Some(Shift::Nothing) };
     let because = match full {
         Some(rank) => format!("worker {rank} is short of memory"),
         None if is_uneven => format!("worker {slow} is slower than worker {fast}"),
         None => return Some(Shift::Nothing),
     };
-    let scale = GRAIN * weights.len() as f64;
+    let scale = GRAIN * speeds.len() as f64;
     // Rounding down keeps a full device within its memory. The addend absorbs floating-point error.
-    let weights = parts.iter().map(|part| ((part * scale + 1e-6) as u64).max(1)).collect();
-    Some(Shift::To { weights, because })
+    let speeds = parts.iter().map(|part| ((part * scale + 1e-6) as u64).max(1)).collect();
+    Some(Shift::To { speeds, because })
 }
 
 /// Parts of 1 in proportion to `speeds`, none above its cap, and a worker that reached its own.

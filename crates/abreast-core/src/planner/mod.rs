@@ -79,7 +79,7 @@ pub enum Advice {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decision {
     /// The proportions in which rows are divided; one for each worker that stays.
-    pub weights: Vec<u64>,
+    pub speeds: Vec<u64>,
     /// The reason, with its figures.
     pub why: String,
 }
@@ -99,7 +99,7 @@ pub enum Rehearsal {
 #[derive(Clone, Debug)]
 pub struct Planner {
     devices: Devices,
-    weights: Vec<u64>,
+    speeds: Vec<u64>,
     /// Steps of one kind, training or not, each with every worker's report.
     steps: Vec<Vec<Report>>,
     /// The kind of step that has run once already, so that its caches are warm.
@@ -115,7 +115,7 @@ impl Planner {
     pub fn new(devices: Devices, workers: usize) -> Self {
         Self {
             devices,
-            weights: vec![1; workers],
+            speeds: vec![1; workers],
             steps: vec![],
             warm: None,
             kept: None,
@@ -142,7 +142,7 @@ impl Planner {
     /// Sheds CPU workers if the host can't give each another `needed` bytes, as each has its own
     /// gradients and optimizer state.
     pub fn check_host(&self, available: u64, needed: u64) -> Option<Decision> {
-        let needed = needed.saturating_mul(self.weights.len() as u64).saturating_add(HOST_RESERVE);
+        let needed = needed.saturating_mul(self.speeds.len() as u64).saturating_add(HOST_RESERVE);
         (self.devices != Devices::Gpu && available < needed).then(|| {
             let (needed, available) = (format_size(needed), format_size(available));
             alone(format!("together they need {needed} more host memory, and {available} is free"))
@@ -177,7 +177,7 @@ impl Planner {
 
     /// Takes in the rehearsal that [`Advice::Rehearse`] asked for.
     pub fn rehearsed(&mut self, rehearsal: Rehearsal) -> Advice {
-        let (step, workers) = (self.typical_step(), self.weights.len());
+        let (step, workers) = (self.typical_step(), self.speeds.len());
         let fits = |kept| self.steps.last().is_none_or(|reports| balance::fits_on(kept, reports));
         if rehearsal == Rehearsal::TooLarge {
             return self.share_out("the whole batch would not fit on one".to_owned());
@@ -209,7 +209,7 @@ impl Planner {
         if let Devices::Cpu { threads_gained } = &mut self.devices {
             *threads_gained = (*threads_gained * count as f64 / workers as f64).max(1.0);
         }
-        self.weights = vec![1; count];
+        self.speeds = vec![1; count];
         self.settle(why)
     }
 
@@ -233,8 +233,8 @@ impl Planner {
 
     /// The seconds that a step would take on the first `kept` workers.
     fn step_on(&self, kept: usize, step: &Report, rehearsal: Rehearsal) -> f64 {
-        let (workers, kept) = (self.weights.len() as f64, kept as f64);
-        let batch = self.weights.iter().sum::<u64>() as f64 / self.weights[0] as f64;
+        let (workers, kept) = (self.speeds.len() as f64, kept as f64);
+        let batch = self.speeds.iter().sum::<u64>() as f64 / self.speeds[0] as f64;
         // How many times faster each would be, by the threads that it gains.
         let speed = |kept: f64| match self.devices {
             Devices::Cpu { threads_gained } => {
@@ -258,12 +258,12 @@ impl Planner {
     }
 
     fn share_out(&mut self, mut why: String) -> Advice {
-        let Some(shift) = balance::weigh(&self.weights, &self.steps) else {
+        let Some(shift) = balance::weigh(&self.speeds, &self.steps) else {
             self.kept = Some(why);
             return Advice::Measure;
         };
-        if let balance::Shift::To { weights, because } = shift {
-            self.weights = weights;
+        if let balance::Shift::To { speeds, because } = shift {
+            self.speeds = speeds;
             why = format!("{why}; {because}");
         }
         self.settle(why)
@@ -271,7 +271,7 @@ impl Planner {
 
     fn settle(&mut self, why: String) -> Advice {
         self.has_kept_for_training |= self.warm == Some(true);
-        Advice::Settle(Decision { weights: self.weights.clone(), why })
+        Advice::Settle(Decision { speeds: self.speeds.clone(), why })
     }
 }
 
@@ -282,7 +282,7 @@ pub fn affordable_workers(wanted: usize, available: u64) -> usize {
 }
 
 fn alone(why: String) -> Decision {
-    Decision { weights: vec![1], why }
+    Decision { speeds: vec![1], why }
 }
 
 fn seconds(steps: &[Vec<Report>]) -> f64 {

@@ -3,19 +3,19 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// The largest weight, which keeps sums of them far from overflow.
-const HEAVIEST: u64 = 1 << 20;
+/// The largest speed, which keeps sums of them far from overflow.
+const FASTEST: u64 = 1 << 20;
 
 /// The workers that a run starts with, and each change to their shares.
 ///
 /// It is written `4,9:20+16+16+12,300:1`: four workers with even shares, which from the 9th call
 /// of a parallel model on divide rows in those proportions, and from the 300th leave all to the
-/// lead. A change with fewer weights than there are workers sheds the last of them.
+/// lead. A change with fewer speeds than there are workers sheds the last of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     /// How many workers start.
     pub workers: usize,
-    /// The number of a call, from 1, and the weights that apply from it on.
+    /// The number of a call, from 1, and the speeds that apply from it on.
     pub changes: Vec<(u64, Vec<u64>)>,
 }
 
@@ -33,55 +33,55 @@ impl FromStr for Plan {
             read.ok_or_else(|| PlanError(format!("`{word}` is not {what}")))
         };
         let mut parts = text.split(',');
-        let workers = number(parts.next().unwrap_or(""), HEAVIEST, "a count of workers")? as usize;
+        let workers = number(parts.next().unwrap_or(""), FASTEST, "a count of workers")? as usize;
         let mut changes = Vec::new();
         let (mut previous, mut left) = (0, workers);
         for part in parts {
             let wrong = |why: &str| PlanError(format!("`{part}` {why}"));
-            let (call, weights) = part.split_once(':').ok_or_else(|| wrong("lacks a `:`"))?;
+            let (call, speeds) = part.split_once(':').ok_or_else(|| wrong("lacks a `:`"))?;
             let call = number(call, u64::MAX, "the number of a call")?;
-            let weights = weights.split('+').map(|weight| number(weight, HEAVIEST, "a share"));
-            let weights = weights.collect::<Result<Vec<_>, _>>()?;
+            let speeds = speeds.split('+').map(|speed| number(speed, FASTEST, "a share"));
+            let speeds = speeds.collect::<Result<Vec<_>, _>>()?;
             if call <= previous {
                 return Err(wrong("must name a later call than the change before it"));
             }
             if left == 1 {
                 return Err(wrong("changes the shares of a worker that is alone"));
             }
-            if weights.len() > left {
+            if speeds.len() > left {
                 return Err(wrong(&format!(
                     "has more shares than the {left} workers that are left"
                 )));
             }
-            (previous, left) = (call, weights.len());
-            changes.push((call, weights));
+            (previous, left) = (call, speeds.len());
+            changes.push((call, speeds));
         }
         Ok(Self { workers, changes })
     }
 }
 
-/// What a run that started with `workers` does from a change to these `weights` on, in words.
-pub fn describe(workers: usize, weights: &[u64]) -> String {
-    let who = match weights.len() {
+/// What a run that started with `workers` does from a change to these `speeds` on, in words.
+pub fn describe(workers: usize, speeds: &[u64]) -> String {
+    let who = match speeds.len() {
         1 => format!("going on with 1 worker of {workers}"),
         kept if kept < workers => format!("going on with {kept} workers of {workers}"),
         _ => format!("keeping {workers} workers"),
     };
-    if weights.iter().all(|&weight| weight == weights[0]) {
+    if speeds.iter().all(|&speed| speed == speeds[0]) {
         return who;
     }
-    let sum = weights.iter().sum::<u64>() as f64;
+    let sum = speeds.iter().sum::<u64>() as f64;
     let shares: Vec<_> =
-        weights.iter().map(|&w| format!("{:.0}%", 100.0 * w as f64 / sum)).collect();
+        speeds.iter().map(|&w| format!("{:.0}%", 100.0 * w as f64 / sum)).collect();
     format!("{who}, with shares of {}", shares.join(" + "))
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.workers)?;
-        self.changes.iter().try_for_each(|(call, weights)| {
-            let weights: Vec<_> = weights.iter().map(u64::to_string).collect();
-            write!(f, ",{call}:{}", weights.join("+"))
+        self.changes.iter().try_for_each(|(call, speeds)| {
+            let speeds: Vec<_> = speeds.iter().map(u64::to_string).collect();
+            write!(f, ",{call}:{}", speeds.join("+"))
         })
     }
 }

@@ -58,8 +58,9 @@ pub enum Reason {
     WritesWhole,
 }
 
-/// Plans `op`, which has an operand that is cut. Where it has to be cut afresh, rows are divided by `weights`, one a worker.
-pub fn plan(op: &Op, weights: &[u64]) -> Plan {
+/// Plans `op`, which has an operand that is cut. Where it has to be cut afresh, rows are
+/// divided by `speeds`, one a worker.
+pub fn plan(op: &Op, speeds: &[u64]) -> Plan {
     let Some(rule) = rules::find(op) else { return Plan::Whole(Reason::Unknown) };
 
     let mut candidates: Vec<(&Axis, Layout)> = Vec::new();
@@ -73,7 +74,7 @@ pub fn plan(op: &Op, weights: &[u64]) -> Plan {
         // Cut along the wrong axis. This much work is worth a join and a new cut.
         candidates.extend(rule.axes.first().and_then(|axis| {
             let rows = axis.size().filter(|&rows| rows >= 2)?;
-            Some((axis, Layout { dim: 0, blocks: 1, counts: divide(rows, weights) }))
+            Some((axis, Layout { dim: 0, blocks: 1, counts: divide(rows, speeds) }))
         }));
     }
     if candidates.is_empty() {

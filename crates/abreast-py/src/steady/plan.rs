@@ -47,7 +47,7 @@ pub fn wrapper_arguments<'py>(
 /// The stub describes its arguments.
 #[pyclass(frozen, module = "abreast._native.steady")]
 pub struct Plan {
-    step: Py<PyAny>,
+    recipe: Py<PyAny>,
     call: Py<PyAny>,
     prepare: Vec<Option<Py<PyAny>>>,
     settings: Option<Py<PyTuple>>,
@@ -59,13 +59,13 @@ pub struct Plan {
 impl Plan {
     #[new]
     fn new(
-        step: Py<PyAny>,
+        recipe: Py<PyAny>,
         call: Py<PyAny>,
         prepare: Vec<Option<Py<PyAny>>>,
         settings: Option<Py<PyTuple>>,
         digest: u32,
     ) -> Self {
-        Self { step, call, prepare, settings, digest, outputs: Mutex::default() }
+        Self { recipe, call, prepare, settings, digest, outputs: Mutex::default() }
     }
 }
 
@@ -164,7 +164,7 @@ impl Plan {
         let local_args = PyTuple::new(py, local_args)?;
         let observer = locked(&dispatcher.observer).as_ref().map(|seer| seer.clone_ref(py));
         if let Some(observer) = observer.filter(|_| self.digest != 0) {
-            observer.call1(py, (&self.step, func, args, kwargs))?;
+            observer.call1(py, (&self.recipe, func, args, kwargs))?;
         }
 
         dispatcher.spend(began);
@@ -172,7 +172,7 @@ impl Plan {
             Ok(result) => result,
             Err(error) => {
                 let arguments = (error.into_value(py), func, args, kwargs);
-                return self.step.bind(py).call_method1(intern!(py, "failed"), arguments);
+                return self.recipe.bind(py).call_method1(intern!(py, "failed"), arguments);
             }
         };
         let began = Instant::now();
@@ -198,7 +198,7 @@ impl Plan {
             _ => {
                 let arguments = (&*results, &*operands.given, &*operands.local);
                 let (fitted, described): (Vec<_>, _) =
-                    self.step.bind(py).call_method1(intern!(py, "fit"), arguments)?.extract()?;
+                    self.recipe.bind(py).call_method1(intern!(py, "fit"), arguments)?.extract()?;
                 results = fitted.into();
                 let outputs = describe(operands.dispatcher, described, &results)?;
                 let _earlier = locked(&self.outputs).replace(outputs.clone());

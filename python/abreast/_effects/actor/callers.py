@@ -1,17 +1,17 @@
 """Tells from the stack on whose behalf a call is made, and where in the script that is."""
 
 import re
-import sys
 import sysconfig
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-from abreast._compat.cpython import is_being_imported
+from abreast._compat.cpython import FINDS_TEMPORARY_FOLDER, frame_at, is_being_imported
 
-_OWN = (f"{Path(__file__).parent}/", f"{Path(__file__).parents[1]}/shared_paths.py")
 _ABREAST = f"{Path(__file__).parents[2]}/"
+_STAND_INS = "_effects/actor/", "_effects/shared_paths.py", "_integrations/", "_compat/patches.py"
+_OWN = tuple(_ABREAST + path for path in _STAND_INS)
 _STANDARD = (sysconfig.get_path("stdlib") + "/", "<frozen ")
 _LIBRARY = re.compile(r".*/(?:site|dist)-packages/(.*)")
 
@@ -58,7 +58,7 @@ def _kind(file: str, name: str) -> Kind:
     if not file.startswith(_STANDARD):
         return Kind.SCRIPT
     # Whether these have anything to do depends on what a worker has done alone.
-    if name == "_get_default_tempdir" or file.endswith(("/platform.py", "/asyncio/unix_events.py")):
+    if name == FINDS_TEMPORARY_FOLDER or file.endswith(("/platform.py", "/asyncio/unix_events.py")):
         return Kind.LEFT_ALONE
     return Kind.PROCESSES if _PROCESSES.search(file) else Kind.STANDARD
 
@@ -68,7 +68,7 @@ def site(for_abreast: bool = False) -> int | None:
 
     So it is when abreast makes it, unless it asks `for_abreast`.
     """
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = frame_at(1)
     digest, is_the_scripts = 0, for_abreast
     while frame:
         code = frame.f_code
@@ -116,7 +116,7 @@ def is_left_alone(path: str) -> bool:
     """Whether an absolute path is a device, or in a cache that its library shares safely."""
     if not any(cache in path for cache in _CACHES):
         return path.startswith(_NOT_FILES)
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = frame_at(1)
     while frame and (
         frame.f_code.co_filename.startswith(_OWN)
         or _kind(frame.f_code.co_filename, "") is Kind.STANDARD

@@ -1,36 +1,32 @@
 """The clock reads the same on all workers, so a script may act on it."""
 
 import datetime
-import sys
 import time
 from functools import update_wrapper
 from typing import Any
 
-from abreast._compat.cpython import set_on_builtin_type
-from abreast._effects.actor import callers, ledger
+from abreast._compat import patched
+from abreast._compat.cpython import frame_at
+from abreast._effects.actor import callers
 from abreast._native import comm
-from abreast._place import rank
+from abreast._runtime.place import rank
 
-_CLOCKS = "time", "monotonic", "perf_counter", "process_time"
 _now = comm.Clock(time.time)
 """Takes the number of frames between its caller and the reader."""
 
 
 def prepare() -> None:
-    for name in (*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)):
-        plain = getattr(time, name)
-        setattr(time, name, update_wrapper(comm.Clock(plain), plain))
-    for name in ("localtime", "gmtime", "ctime"):
-        ledger.replace(time, name, _of_seconds)
-    ledger.replace(time, "asctime", _asctime)
-    ledger.replace(time, "strftime", _strftime)
-    set_on_builtin_type(datetime.datetime, "now", classmethod(now))
-    set_on_builtin_type(datetime.datetime, "utcnow", classmethod(utcnow))
-    set_on_builtin_type(datetime.date, "today", classmethod(today))
+    patched.CLOCKS.replace(lambda plain: update_wrapper(comm.Clock(plain), plain))
+    patched.TIME_OF_SECONDS.around(_of_seconds)
+    patched.ASCTIME.around(_asctime)
+    patched.STRFTIME.around(_strftime)
+    patched.NOW.put(classmethod(now))
+    patched.UTCNOW.put(classmethod(utcnow))
+    patched.TODAY.put(classmethod(today))
 
 
 def share(own: comm.Ledger) -> None:
-    comm.Clock.share(own, rank() == 0, sys._getframe, callers.digest_of)
+    comm.Clock.share(own, rank() == 0, frame_at, callers.digest_of)
 
 
 def _of_seconds(plain: Any, seconds: float | None = None, /) -> Any:

@@ -2,24 +2,24 @@
 
 import io
 import os
-import subprocess
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abreast._compat import patched
+from abreast._compat.cpython import has_child, make_childless
 from abreast._effects.actor import ledger
-from abreast._place import place
+from abreast._runtime.place import place
 
 _STREAMS = "stdin", "stdout", "stderr"
 
 
 def prepare() -> None:
-    for owner, name in ((os, "system"), (subprocess, "run"), (subprocess, "call")):
-        ledger.replace(owner, name, _to_its_end)
-    ledger.replace(subprocess.Popen, "__init__", _start)
-    for name in ("poll", "wait", "communicate", "send_signal"):
-        ledger.replace(subprocess.Popen, name, _ask_child)
+    for patch in patched.COMMANDS:
+        patch.around(_to_its_end)
+    patched.CHILD_START.around(_start)
+    patched.CHILD_CALLS.around(_ask_child)
 
 
 def _job(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -52,7 +52,7 @@ def _start(plain: Any, child: Any, /, *args: Any, **kwargs: Any) -> None:
     facts = dict(done.result())
     is_text, child.abreast_actor = facts.pop(""), done.actor
     if not done.is_own:
-        vars(child).update(facts, returncode=None, _sigint_wait_secs=0, **dict.fromkeys(_STREAMS))
+        make_childless(child, **facts, **dict.fromkeys(_STREAMS))
     for name, has_text in is_text.items():
         stream = getattr(child, name) or Path(os.devnull).open("r+" if has_text else "r+b")  # noqa: SIM115
         setattr(child, name, _Pipe(stream, done.actor))
@@ -73,7 +73,7 @@ def _ask_child(plain: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
     if done := _ask(child.abreast_actor, plain.__name__, ask):
         answer, child.returncode = done.result()
         return answer
-    if child._child_created:
+    if has_child(child):
         return plain(child, *args, **kwargs)
     # In another thread. The process is not this worker's, and there is nothing to wait for.
     return (None, None) if plain.__name__ == "communicate" else child.returncode or 0

@@ -5,7 +5,6 @@ need no meeting and go nowhere. Closing it waits for the writer. While it is ope
 makes every read of it, for all.
 """
 
-import builtins
 import fcntl
 import io
 import os
@@ -19,9 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import ref
 
+from abreast._compat import patched
 from abreast._effects.actor import callers, ledger, paths
-from abreast._imports import after_import
-from abreast._place import alone, place, rank
+from abreast._runtime.place import alone, place, rank
 
 # A larger file that is to be read as well as written is opened by every worker.
 _MOST_COPIED_BYTES = 256 << 20
@@ -48,17 +47,10 @@ _mapped: set[Inode] = set()
 
 
 def prepare() -> None:
-    ledger.replace(os, "open", _open_descriptor)
-    ledger.replace(os, "close", _close_descriptor)
-    ledger.replace(os, "stat", _stat)
-    builtins.open = ledger.replace(io, "open", _open)
-    paths.follow_os_in_pathlib()
-    for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):
-        after_import(module, partial(_follow_builtins, name))
-
-
-def _follow_builtins(name: str, module: Any) -> None:
-    setattr(module, name, open)
+    patched.OPEN_DESCRIPTOR.around(_open_descriptor)
+    patched.CLOSE_DESCRIPTOR.around(_close_descriptor)
+    patched.STAT.around(_stat)
+    patched.OPEN.around(_open)
 
 
 def _inode(status: os.stat_result) -> Inode:

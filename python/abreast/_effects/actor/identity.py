@@ -4,15 +4,12 @@ A script that has asked for its rank may well use these to tell its workers apar
 worker's own.
 """
 
-import os
-import random
-import sys
-import tempfile
 from typing import Any
 
+from abreast._compat import patched
+from abreast._compat.cpython import frame_at
 from abreast._effects.actor import callers, ledger
-from abreast._imports import after_import
-from abreast._place import place
+from abreast._runtime.place import place
 
 _leads_pid: list[int] = []
 
@@ -37,12 +34,10 @@ class _LeadsPid(int):
 
 
 def prepare() -> None:
-    ledger.replace(os, "getpid", _getpid)
-    ledger.replace(os, "kill", _kill)
-    random._urandom = ledger.replace(os, "urandom", _as_the_lead)  # type: ignore[attr-defined]
-    ledger.replace(os, "get_terminal_size", _as_the_lead)
-    after_import("uuid", lambda uuid: ledger.replace(uuid, "uuid1", _as_the_lead))
-    ledger.replace(tempfile._RandomNameSequence, "__next__", _as_the_lead)  # type: ignore[attr-defined]
+    patched.GETPID.around(_getpid)
+    patched.KILL.around(_kill)
+    for patch in patched.OF_THE_LEAD:
+        patch.around(_as_the_lead)
 
 
 def learn() -> None:
@@ -53,7 +48,7 @@ def learn() -> None:
 def _getpid(plain: Any) -> int:
     is_shared = _leads_pid and ledger.is_in_step() and not place().is_known
     # Python's own library goes by it to notice a fork.
-    if not (is_shared and callers.digest_of(code := sys._getframe(2).f_code)):
+    if not (is_shared and callers.digest_of(code := frame_at(2).f_code)):
         return int(plain())
     return _LeadsPid(_leads_pid[0]) if place().rank and callers.is_library(code) else _leads_pid[0]
 

@@ -4,14 +4,12 @@ import os
 import pickle
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import update_wrapper, wraps
-from types import FunctionType
 from typing import Any
 
 from abreast._effects.actor import callers
 from abreast._errors import AbreastError, WorkerLost
 from abreast._native import comm
-from abreast._place import alone, alone_now, place
+from abreast._runtime.place import alone, alone_now, place
 
 _PATIENCE_SECONDS = {False: (30.0, 120.0), True: (2.0, 5.0)}
 """The lead's and a follower's, by whether the script knows its rank and so may take any path."""
@@ -117,6 +115,12 @@ def act(site: int | None, job: Hashable, call: Callable[[], Any], gathers: bool 
     return call() if done is None else done.result()
 
 
+def wait_for(actor: int) -> None:
+    """Waits until `actor` has reached the running call too."""
+    if (site := here()) is not None:
+        meet(site, 0, lambda: None, actor, gathers=False)
+
+
 def all_come(job: int) -> bool:
     """Whether every worker is at the running call, with this same job."""
     if (site := here(for_abreast=True)) is None:
@@ -124,40 +128,3 @@ def all_come(job: int) -> bool:
     assert _state.ledger
     found = _state.ledger.meet(site, job, _terms(None, True), lambda all_came: b"!" * all_came)
     return bool(found and found[1])
-
-
-Handler = Callable[..., Any]
-"""Is given the plain function, and then the call's arguments."""
-
-
-class StandIn:
-    """For a built-in function, which does not become a method where a class keeps it."""
-
-    def __init__(self, plain: Any, handler: Handler) -> None:
-        update_wrapper(self, plain)
-        self._plain, self._handler = plain, handler
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._handler(self._plain, *args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self._plain.__name__
-
-
-def replace(owner: Any, name: str, handler: Handler) -> Any:
-    """Has `handler` make each call of a module's function or of a class's method."""
-    plain = getattr(owner, name)
-
-    @wraps(plain)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return handler(plain, *args, **kwargs)
-
-    is_method = isinstance(owner, type) or isinstance(plain, FunctionType)
-    stand_in = function if is_method else StandIn(plain, handler)
-    if not is_method:
-        stand_in.__module__ = owner.__name__
-    setattr(owner, name, stand_in)
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if plain in able:
-            able.add(stand_in)
-    return stand_in

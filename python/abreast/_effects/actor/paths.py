@@ -1,39 +1,16 @@
 """Calls that make, move or remove files and folders happen once."""
 
-import fcntl
 import os
-import pathlib
-import shutil
-import sys
-import tempfile
 from typing import Any
 
+from abreast._compat import patched
 from abreast._effects.actor import callers, ledger
-
-_OF_OS = """mkdir makedirs rmdir removedirs remove unlink rename renames replace link symlink mkfifo
-    truncate chmod chown utime"""
-_OF_SHUTIL = "copy copy2 copyfile copytree move rmtree make_archive unpack_archive"
 
 
 def prepare() -> None:
-    for owner, names in ((os, _OF_OS), (shutil, _OF_SHUTIL)):
-        for name in names.split():
-            ledger.replace(owner, name, on_paths)
-    for name in ("flock", "lockf"):
-        ledger.replace(fcntl, name, _lock)
-    # It has kept the plain `unlink` as an argument's default.
-    closer = tempfile._TemporaryFileCloser  # type: ignore[attr-defined]
-    method = getattr(closer, "cleanup", closer.close)
-    method.__defaults__ = *method.__defaults__[:-1], os.unlink
-
-
-def follow_os_in_pathlib() -> None:
-    """Before Python 3.11, `pathlib` keeps the functions that `os` and `io` had at its import."""
-    if sys.version_info < (3, 11):
-        accessor = pathlib._NormalAccessor  # type: ignore[attr-defined]
-        for name in vars(accessor).keys() & {*_OF_OS.split(), "stat"}:
-            setattr(accessor, name, staticmethod(getattr(os, name)))
-        accessor.open = open
+    for patch in patched.PATHS:
+        patch.around(on_paths)
+    patched.FILE_LOCKS.around(_lock)
 
 
 def absolute(path: Any) -> str:

@@ -10,14 +10,15 @@ from functools import partial
 
 import torch
 
-from abreast._board import Activity, showing
+from abreast._compat.checks import UnknownVersion
 from abreast._engine.grads import backward, stand_ins
 from abreast._engine.grads.functions import apply_late
 from abreast._engine.ops import dispatch, opening
 from abreast._engine.tensor.share import Share
-from abreast._report import note
+from abreast._runtime.board import Activity, showing
+from abreast._runtime.report import note
 
-_PACKAGES = "_engine", "_compat", "_transport", "_record", "_tensors"
+_PACKAGES = "_engine", "_compat", "_transport", "_runtime.record", "_values"
 _ENTRANCES = (
     *(dispatch.plan, dispatch.table_for, stand_ins.stand_in, backward.run),
     *(opening.catch, opening.run_body, opening.run_parts, apply_late),
@@ -33,7 +34,8 @@ def install() -> None:
         dynamo.check()
         from abreast._engine.compiled import graph, tracing
     except (ImportError, AttributeError, TypeError) as error:
-        note(f"compiled code will run whole, as torch {torch.__version__} is new to us ({error})")
+        cause = error.cause if isinstance(error, UnknownVersion) else error
+        note(f"compiled code will run whole, as torch {torch.__version__} is new to us ({cause})")
         return
     dynamo.around_backends(graph.compile_graph)
     dynamo.trace_as_tensors(Share, tracing.blank_like)

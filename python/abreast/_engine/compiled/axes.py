@@ -8,9 +8,9 @@ import sympy
 from torch import SymInt, Tensor
 
 from abreast._compat.compiler import Numbers, computed
-from abreast._engine.ops.operation import Kwargs
 from abreast._engine.tensor.layout import Ints, Layout
 from abreast._engine.world import world
+from abreast._values.arguments import Kwargs
 
 Size: TypeAlias = sympy.Expr
 ONE = sympy.Integer(1)

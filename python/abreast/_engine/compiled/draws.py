@@ -16,7 +16,8 @@ from abreast._engine.compiled.axes import Cut, order_after, sizes_of
 from abreast._engine.compiled.building import Builder, Proxy, Value
 from abreast._engine.compiled.cutting import name_of
 from abreast._engine.compiled.tracing import Traced, draws
-from abreast._engine.ops.operation import Args, Kwargs, Operation
+from abreast._engine.ops.operation import Operation
+from abreast._values.arguments import Args, Kwargs
 
 _FACTORIES = {"rand": torch.float32, "randn": torch.float32, "randint": torch.int64}
 """With the dtype in which Inductor draws for each."""

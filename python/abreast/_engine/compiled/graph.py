@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.autograd import Function
 
 from abreast._compat import compiler, dynamo
+from abreast._compat.modules import original_of
 from abreast._engine import peers
 from abreast._engine.compiled import collectives, cutting, draws, program, tracing
 from abreast._engine.compiled.axes import size_of, sizes_of
@@ -29,8 +30,8 @@ from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Share
 from abreast._engine.world import world
-from abreast._place import is_alone, workers
-from abreast._report import note, script_line
+from abreast._runtime.place import is_alone, workers
+from abreast._runtime.report import note, script_line
 
 Inputs = Sequence[Any]
 Way = Callable[[Inputs], Sequence[Any]]
@@ -311,7 +312,7 @@ def _as_written(placeholder: fx.Node) -> str:
 
 
 def _class_of(module: nn.Module) -> str:
-    return type(dynamo.original_of(module)).__name__
+    return type(original_of(module)).__name__
 
 
 def _owner(inputs: Inputs) -> call.Model | None:

@@ -15,27 +15,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from abreast._compat import compiler
 from abreast._compat.dispatch import HigherOrderOperator, OpOverload
+from abreast._compat.tensors import unsafe_index
 from abreast._engine.compiled import axes, collectives, functions, kernels
 from abreast._engine.compiled.axes import Axis, Cut, Size, size_of, sizes_of
 from abreast._engine.compiled.building import CONSTANT, Builder, Feed, Proxy, Value, wide
 from abreast._engine.compiled.draws import Draws
 from abreast._engine.compiled.tracing import TIED, Traced, draws, memory_of, written_by
 from abreast._engine.module.sites import Entry
-from abreast._engine.ops.operation import (
-    FACTORIES,
-    Args,
-    Kwargs,
-    Operation,
-    fate_of,
-    operation,
-)
+from abreast._engine.ops.operation import FACTORIES, Operation, fate_of, operation
 from abreast._engine.tensor.layout import Layout, ghost, is_gapless
 from abreast._engine.tensor.share import Origin
 from abreast._engine.world import world
 from abreast._native import tracker
+from abreast._values.arguments import Args, Kwargs
 
 _MEASURES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
-_PLANNED_AS = {torch.ops.aten._unsafe_index.Tensor: torch.ops.aten.index.Tensor}
+_PLANNED_AS = {unsafe_index: torch.ops.aten.index.Tensor}
 
 
 class Again(Exception):

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abreast import _record
-from abreast._board import Activity, showing
 from abreast._compat import compiler
 from abreast._compat.compiler import Backend, Numbers
 from abreast._compat.dispatch import is_autocasting, no_autocast
@@ -24,6 +22,8 @@ from abreast._engine.grads import crossings, stand_ins
 from abreast._engine.tensor.joining import contiguous_share, joined, rows_as
 from abreast._engine.tensor.layout import Layout, laid_out, strides_in_order
 from abreast._engine.world import dispatcher, world
+from abreast._runtime import record
+from abreast._runtime.board import Activity, showing
 
 _USER = "compiled code"
 
@@ -87,7 +87,7 @@ class Bound:
     def split(self, inputs: Sequence[Any]) -> Sequence[Any]:
         program, feeds = self.program, self.feeds
         dispatcher.mark(len(inputs))
-        _record.runs_split()
+        record.runs_split()
         if meter.current:
             meter.current.saw_split = meter.current.saw_compiled = True
         with torch.set_grad_enabled(self.has_gradients):

@@ -18,7 +18,7 @@ from abreast._compat.tensors import version
 from abreast._engine.compiled.cutting import name_of
 from abreast._engine.ops.operation import operation
 from abreast._engine.tensor.share import is_ordinary
-from abreast._engine.tensor.trees import each_tensor, substitute, tensors_among
+from abreast._values.arguments import each_tensor, substitute, tensors_among
 
 _TORCHS_OWN = ("torch", "_operator", "builtins", "math", "abreast")
 _UNDERSTOOD = (compiler.CHECKPOINT, compiler.FUNCTION, compiler.FLEX)

@@ -1,6 +1,5 @@
 """Says what runs whole, where and why; and, for `--explain`, how each call is treated."""
 
-import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import FrameType
@@ -8,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from abreast._compat.cpython import frame_at
 from abreast._engine.explain import survey
 from abreast._engine.tensor.share import Origin, Share
 from abreast._engine.world import world
-from abreast._report import describe, note
+from abreast._runtime.report import describe, note
 
 _NOT_THE_MODEL = (
     str(Path(torch.__file__).parent) + "/",
@@ -68,7 +68,7 @@ def joined(operation: str, reason: str, shares: Sequence[Share]) -> None:
         return
     why, remedy = _REASONS[reason]
     survey.runs_whole(f"`{operation}` runs whole because {why}; {remedy}")
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = frame_at(1)
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
         frame = frame.f_back
     place = (frame.f_code, frame.f_lineno) if frame else (None, 0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from abreast._engine.explain.joins import size_in_words
 from abreast._engine.tensor.share import Share, stays_lazy
-from abreast._report import note, script_line
+from abreast._runtime.report import note, script_line
 
 Named = Iterable[tuple[str, Tensor]]
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from abreast import _record
 from abreast._engine import meter
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Share, is_cut
 from abreast._engine.world import dispatcher, world
+from abreast._runtime import record
+from abreast._values.arguments import Args, Kwargs
 
 Forward = Callable[[nn.Module, Args, Kwargs], Any]
 
@@ -85,14 +85,14 @@ _surveys = 0
 def watch(name: str, forward: Forward, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     """Calls `forward` for the outermost module of a call."""
     global _model, _surveys
-    if not _record.is_on():
+    if not record.is_on():
         return forward(module, args, kwargs)
     trains, trail = torch.is_grad_enabled(), dispatcher.trail
     _model = name if trains else f"{name}, without gradients"
     _calls[name, trains] += 1
     is_due = _calls[name, trains] in _SURVEYED_CALLS or _model in _due
     survey = Survey() if is_due and world.rank == 0 and _surveys < _MOST_SURVEYS else None
-    with _record.Spending(_record.Phase.MODEL) as spending:
+    with record.Spending(record.Phase.MODEL) as spending:
         try:
             if survey:
                 with world.within(survey=survey):
@@ -101,34 +101,34 @@ def watch(name: str, forward: Forward, module: nn.Module, args: Args, kwargs: Kw
                 result = forward(module, args, kwargs)
         finally:
             meter.account_for_dispatch()
-            _record.end_call(is_whole=dispatcher.trail == trail)
+            record.end_call(is_whole=dispatcher.trail == trail)
         if dispatcher.trail == trail:
-            spending.phase = _record.Phase.WHOLE
+            spending.phase = record.Phase.WHOLE
     if survey:
         _due.discard(_model)
         _surveys += 1
-        _record.event("model", name=_model, modules=survey.describe(module, "", 0))
+        record.event("model", name=_model, modules=survey.describe(module, "", 0))
     return result
 
 
 def count_rows(args: Args, kwargs: Kwargs, first_cut: Layout | None) -> None:
     """Counts a call's rows and this worker's. The first cut tells which dimension has them."""
-    if not (_record.is_on() and torch.is_grad_enabled()):
+    if not (record.is_on() and torch.is_grad_enabled()):
         return
-    if (batch := _record.first_batch((*args, *kwargs.values()))) is None:
+    if (batch := record.first_batch((*args, *kwargs.values()))) is None:
         return
     layout, shape = (isinstance(batch, Share) and batch._spec.layout) or first_cut, batch.shape
     if layout is None or (whole := layout.whole_size) == 0:
-        _record.called(shape[0], shape[0])
+        record.called(shape[0], shape[0])
     else:
         rows = whole if whole in shape else shape[0]
-        _record.called(rows, rows * layout.own_size // whole)
+        record.called(rows, rows * layout.own_size // whole)
 
 
 def runs_whole(why: str) -> None:
     """Notes that the running module stops splitting here."""
     if world.is_inside:
-        _record.runs_whole()
+        record.runs_whole()
     if world.call is None:
         return
     if (current := world.survey) and current.running:

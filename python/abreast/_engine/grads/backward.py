@@ -111,7 +111,7 @@ def _together(run_engine: Callable[[], Any], whole: Sequence[Any], stores: bool)
         world.choices = {}
         meter.account_for_dispatch()
         if meter.current and meter.current.saw_split:
-            meter.current.saw_backward = True
+            meter.current.end_backward()
         if world.collectives > before and not kept_apart_by():
             with meter.OwnTime():
                 escape.merge_held()

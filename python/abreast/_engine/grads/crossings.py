@@ -12,7 +12,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from abreast import _record
 from abreast._compat.autograd import OwnFunction, for_each, is_batched, keeps_graph
 from abreast._compat.tensors import is_zero_tensor, sparse_indices, sparse_values
 from abreast._engine import peers
@@ -21,6 +20,7 @@ from abreast._engine.guards import witness
 from abreast._engine.tensor.layout import Layout, Spec, contiguous_strides, cut_spec, flat, laid_out
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError
+from abreast._runtime import record
 
 open_crossings: WeakSet[Any] = WeakSet()
 """The nodes at which rows enter a graph, and that a backward may still reach."""
@@ -73,7 +73,7 @@ class _Cut(OwnFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         leave(ctx)
-        _record.runs_whole()  # What came before the cut.
+        record.runs_whole()  # What came before the cut.
         repeats.follow_from(ctx)
         return None if grad is None else gather(grad, ctx.layout), None
 
@@ -139,7 +139,7 @@ class _Total(OwnFunction):
             return None, None
         if not (is_batched(grad) or grad.is_sparse):
             witness.see(grad)
-        _record.runs_split()
+        record.runs_split()
         return _on_each(dispatcher.used, grad), None
 
 
@@ -209,7 +209,7 @@ class _Led(OwnFunction):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         if not is_batched(grad):
             witness.see(grad)
-        _record.runs_split()
+        record.runs_split()
         return zeroed(grad) if world.rank else grad
 
 

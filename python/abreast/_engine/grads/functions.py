@@ -16,8 +16,8 @@ from abreast._compat import autograd as private
 from abreast._engine.tensor.joining import joined, readable, rows_as, rows_of, share_of
 from abreast._engine.tensor.layout import Spec
 from abreast._engine.tensor.share import Share, alias, become, hold, is_cut
-from abreast._engine.tensor.trees import each_tensor
 from abreast._engine.world import dispatcher, kept_apart_by, world
+from abreast._values.arguments import each_tensor
 
 # These Functions run compiled code or a registered operation, and so never make a share.
 _TORCHS_OWN = ("torch._", "torch.library", "torch.autograd", "torch.distributed")

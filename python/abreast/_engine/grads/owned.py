@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from abreast._compat import optimizers
-from abreast._compat.tensors import has_hooks, name_of, no_overrides
+from abreast._compat.tensors import has_hooks, name_of, no_overrides, norms_of
 from abreast._engine import peers
 from abreast._engine.grads import buckets
 from abreast._engine.tensor.absent import Absent, Owners, rows_in, send_out
-from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import TRANSFORMED, Backward, dispatcher, kept_apart_by, world
 from abreast._errors import AbreastError
+from abreast._values.arguments import tensors_among
 
 _BY_ELEMENT = frozenset(
     [
@@ -133,7 +133,7 @@ def _norms(func: Any, grads: list[Any], ord: float = 2, dtype: Any = None) -> An
         for grad, rows in zip(grads, _held_here(grads), strict=True)
     ]
     present = [rows for rows in own if rows is not None]
-    found = iter(optimizers.norms_of(present, ord, dtype=wide) if present else ())
+    found = iter(norms_of(present, ord, dtype=wide) if present else ())
     zero = torch.zeros((), dtype=wide, device=device)
     norms = torch.stack([zero if rows is None else next(found) for rows in own])
     of_all = peers.stack(norms, f"the norms of {len(grads)} gradients")
@@ -147,7 +147,7 @@ def _stay_without_history(func: Any, grads: list[Any], requires_grad: bool = Tru
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_BY_ELEMENT, _change),
     name_of(optimizers.unscale_all): _unscale,
-    name_of(optimizers.norms_of): _norms,
+    name_of(norms_of): _norms,
     "requires_grad_": _stay_without_history,
 }
 

@@ -20,10 +20,10 @@ from abreast._engine.guards.witness import sample_of
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError, OutOfStep
 from abreast._native import fingerprint
-from abreast._place import workers
-from abreast._report import script_line
-from abreast._tensors import is_dense, is_readable, span
+from abreast._runtime.place import workers
+from abreast._runtime.report import script_line
 from abreast._transport import connect
+from abreast._values.tensors import is_dense, is_readable, span
 
 Named = Sequence[tuple[str, Tensor]]
 

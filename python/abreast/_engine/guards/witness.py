@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast._compat.dispatch import unobserved
 from abreast._engine.world import world
 from abreast._native import fingerprint
-from abreast._tensors import is_readable, span
+from abreast._values.tensors import is_readable, span
 
 _READ_IN_RUST = {torch.float32: "float32", torch.float64: "float64"}
 _MOST_KEPT = 64

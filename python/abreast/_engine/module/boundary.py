@@ -12,15 +12,14 @@ from abreast._engine.explain import survey
 from abreast._engine.module import call, planning, sites
 from abreast._engine.module.marks import Marks, unmarked
 from abreast._engine.module.shortcuts import shortcut_of
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.share import Share, typed_like
-from abreast._engine.tensor.trees import replace_tensors
 from abreast._engine.world import OTHER_THREAD, TRANSFORMED, dispatcher, kept_apart_by, world
 from abreast._errors import AbreastError
 from abreast._native.steady import Gate
-from abreast._place import alone, is_alone, workers
-from abreast._report import note, script_line
+from abreast._runtime.place import alone, is_alone, workers
+from abreast._runtime.report import note, script_line
+from abreast._values.arguments import Args, Kwargs, replace_tensors
 
 _NO_MEMORY = re.compile("Cannot access data pointer|its data is not allocated yet")
 _NOT_ALL = "not all workers make that call, with the same batch, weights and generator"

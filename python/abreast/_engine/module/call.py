@@ -18,14 +18,14 @@ from abreast._engine.guards.agreement import Agreement
 from abreast._engine.module import sites
 from abreast._engine.module.marks import Mark, Marks
 from abreast._engine.ops.kernels.batch_norm import agree_on_running_statistics
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.ops.whole import pin, undo_cuts
 from abreast._engine.tensor import escape
 from abreast._engine.tensor.joining import joined, whole
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Share, can_cut, is_cut, stays_lazy
-from abreast._engine.tensor.trees import replace_tensors, tensors_in
 from abreast._engine.world import Call, dispatcher, world
+from abreast._values.arguments import Args, Kwargs, replace_tensors
+from abreast._values.nested import find, spelt
 
 
 @dataclass
@@ -82,7 +82,7 @@ def run(
                 result = survey.watch(name, forward, module, args, kwargs)
                 survey.count_rows(args, kwargs, call.cuts[0].layout if call.cuts else None)
             if world.explains:
-                inputs, outputs = _inputs(module, args, kwargs), tensors_in(result, "output")
+                inputs, outputs = _inputs(module, args, kwargs), _tensors_in(result, "output")
                 summary.tell(name, call.cuts, inputs, outputs, model.whole)
             if dispatcher.trail == trail and module is root and len(world.speeds) > 1:
                 summary.tell_unsplit(name, _inputs(module, args, kwargs))
@@ -101,7 +101,7 @@ def run(
 
 def _merge_chunks(result: Any) -> None:
     """The other chunks of a large result can wait for the replay that backward makes anyway."""
-    shares: list[Any] = [tensor for _, tensor in tensors_in(result, "") if is_cut(tensor)]
+    shares: list[Any] = [tensor for _, tensor in find(Tensor, result) if is_cut(tensor)]
     if not (torch.is_grad_enabled() and all(s.requires_grad and stays_lazy(s) for s in shares)):
         escape.merge_held()
 
@@ -135,7 +135,11 @@ def _named(module: nn.Module, args: Args, kwargs: Kwargs) -> Kwargs:
 
 def _inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Tensor]]:
     for name, value in _named(module, args, kwargs).items():
-        yield from tensors_in(value, name)
+        yield from _tensors_in(value, name)
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    return ((name + spelt(path), tensor) for path, tensor in find(Tensor, value))
 
 
 def _as_asked(

@@ -9,9 +9,9 @@ from weakref import finalize, ref
 
 from torch import Tensor, nn
 
-from abreast import _record
-from abreast._compat import autograd, modules
-from abreast._compat.dispatch import is_tracing, on_script_calls
+from abreast._compat import autograd, modules, patched
+from abreast._compat.dispatch import is_tracing
+from abreast._compat.imports import DYNAMO, after_import
 from abreast._compat.tensors import on_data_assignment
 from abreast._engine.grads import backward, deferred, functions, hooks
 from abreast._engine.module import planning
@@ -21,7 +21,7 @@ from abreast._engine.module.marks import unmarked
 from abreast._engine.ops import dispatch, opening, surface
 from abreast._engine.tensor import handoffs
 from abreast._engine.world import dispatcher, kept_apart_by, world
-from abreast._imports import after_import
+from abreast._runtime.counting import count_rows_of
 
 
 def install(
@@ -95,7 +95,7 @@ def _uninstall() -> None:
             for module in root.modules():
                 if isinstance(modules.interceptor_of(module), Boundary):
                     modules.intercept(module, None)
-            _record.count_rows_of(root)
+            count_rows_of(root)
 
 
 def _where_we_are() -> Callable[[], AbstractContextManager[None]]:
@@ -123,14 +123,16 @@ def _pack(value: Any) -> autograd.Packed:
 def _patch_torch() -> None:
     dispatch.connect()
     on_data_assignment(surface.plain_value)
-    on_script_calls(opening.run_script)
+    for patch in patched.SCRIPT_CALLS:
+        patch.around(opening.run_script)
     autograd.around_backward(backward.run)
     autograd.around_functions(functions.apply, lambda: not kept_apart_by(), functions.apply_late)
     autograd.pack_checkpoint_inputs(_pack)
     autograd.around_replays(_where_we_are)
-    autograd.on_tensor_methods(register_hook=hooks.register_hook, retain_grad=hooks.retain_grad)
+    patched.REGISTER_HOOK.around(hooks.register_hook)
+    patched.RETAIN_GRAD.around(hooks.retain_grad)
     modules.keep_out_of_pickles()
     handoffs.install()
     nn.modules.module.register_module_module_registration_hook(_adopt)
-    after_import("torch._dynamo", lambda _: import_module("abreast._engine.compiled").install())
+    after_import(DYNAMO, lambda _: import_module("abreast._engine.compiled").install())
     planning.start(on_shedding=_uninstall)

@@ -12,11 +12,10 @@ from torch import Size, Tensor
 
 from abreast._compat.dispatch import FunctionMode
 from abreast._engine.ops import dispatch
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Origin, can_cut, hold
-from abreast._engine.tensor.trees import each_tensor, substitute, tensors_among
 from abreast._engine.world import kept_apart_by, world
+from abreast._values.arguments import Args, Kwargs, each_tensor, substitute, tensors_among
 
 
 class Mark(NamedTuple):

@@ -1,4 +1,4 @@
-"""`-n auto` and `--plan`: measures the first steps, and then sheds workers or shifts their shares.
+"""`-n auto` and `--plan`: measures the first rounds, and then sheds workers or shifts their shares.
 
 The decisions are the Rust planner's. They take effect at the entry of a call, where all workers
 are at the same point and no sum is under way.
@@ -16,9 +16,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from abreast import _place, _record, _transport
-from abreast._board import Activity, showing
-from abreast._compat.modules import stop_if_loading
+from abreast import _transport
+from abreast._compat.loaders import stop_if_loading
 from abreast._engine import meter, peers
 from abreast._engine.grads import owned
 from abreast._engine.grads.crossings import open_crossings
@@ -28,45 +27,44 @@ from abreast._engine.tensor import escape
 from abreast._engine.tensor.layout import forget_specs
 from abreast._engine.world import dispatcher, world
 from abreast._native import planner
-from abreast._report import note
+from abreast._runtime import place, record
+from abreast._runtime.board import Activity, showing
+from abreast._runtime.report import note
 
 Decision = tuple[list[int], str]
 
-# Without a backward in sight, this many calls with gradients count as a step.
-_MOST_CALLS_A_STEP = 256
 # A weight's gradient, and the two moments that Adam keeps.
 _COPIES_TO_TRAIN = 3
 
 
 class Planning:
     def __init__(self, pinned: str | None, on_shedding: Callable[[], None]) -> None:
-        self.workers, self.on_shedding = _place.workers(), on_shedding
+        self.workers, self.on_shedding = place.workers(), on_shedding
         self.calls = 0
         self.pinned = dict(planner.read_plan(pinned)) if pinned else None
         self.changes: list[tuple[int, list[int]]] = []
         self.due: Decision | None = None
-        self.on_gpu = _place.place().device == "cuda"
+        self.on_gpu = place.place().device == "cuda"
         gained = None if self.on_gpu else _threads_for(1) / torch.get_num_threads()
         self.planner = planner.Planner(self.workers, gained)
         self.met: WeakKeyDictionary[Agreement, set[bool]] = WeakKeyDictionary()
         """For each model, whether it has been called with gradients, and without."""
-        self.calls_in_step = 0
-        self.last_step_trained = False
+        self.last_round_trained = False
         self.is_warm = False
 
     def at_call(self, model: Model) -> None:
-        """A collective while a step is being measured, or a decision is due."""
+        """A collective while a round is being measured, or a decision is due."""
         self.calls += 1
-        if _place.workers() == 1:
+        if place.workers() == 1:
             return
         if self.pinned is not None:
-            if weights := self.pinned.get(self.calls):
-                self.due = weights, "`--plan` says so"
+            if speeds := self.pinned.get(self.calls):
+                self.due = speeds, "`--plan` says so"
         elif self.due is None:
             self.due = self._measure(model)
         if self.due:
             meter.use(None)
-            if len(self.due[0]) == _place.workers() or not _has_open_graphs():
+            if len(self.due[0]) == place.workers() or not _has_open_graphs():
                 decision, self.due = self.due, None
                 self._apply(*decision)
 
@@ -78,10 +76,9 @@ class Planning:
             return (list(world.speeds), "`max_rows` asks to spare memory") if is_new else None
         if is_new and self.planner.begin(has_gradients):
             meter.use(meter.Meter(self.on_gpu))
-            self.calls_in_step, self.last_step_trained, self.is_warm = 0, False, False
+            self.last_round_trained = self.is_warm = False
             return self._check_host(model.root() if has_gradients else None)
-        self.calls_in_step += 1
-        if (measured := meter.current) is None or not self._ends_step(measured):
+        if (measured := meter.current) is None or not self._ends_round(measured):
             return None
 
         mine = pickle.dumps(self._report(measured))
@@ -89,16 +86,17 @@ class Planning:
         decision = self.planner.observe(reports)
         if self.planner.wants_rehearsal:
             decision = self._check_host(None) or self.planner.rehearsed(self._rehearse(measured))
-        if not self.is_warm or measured.saw_backward != self.last_step_trained:
-            measured.forget()  # The planner leaves out the first step of each kind.
-        self.calls_in_step, self.last_step_trained, self.is_warm = 0, measured.saw_backward, True
+        if not self.is_warm or measured.saw_backward != self.last_round_trained:
+            measured.forget()  # The planner leaves out the first round of each kind.
+        self.last_round_trained, self.is_warm = measured.saw_backward, True
         measured.restart()
         return decision
 
-    def _ends_step(self, measured: meter.Meter) -> bool:
-        if measured.saw_backward or self.calls_in_step >= _MOST_CALLS_A_STEP:
+    def _ends_round(self, measured: meter.Meter) -> bool:
+        if measured.rounds.begins_with(is_call=True):
             return True
-        return not (self.last_step_trained or (measured.saw_split and torch.is_grad_enabled()))
+        # While a script only predicts, each call is one.
+        return not (self.last_round_trained or (measured.saw_split and torch.is_grad_enabled()))
 
     def _report(self, measured: meter.Meter) -> tuple[Any, ...]:
         wall, memory = measured.now() - measured.began, None
@@ -124,25 +122,25 @@ class Planning:
             growth = measured.rehearse(_with_all_threads)
             # On a busy machine threads wait for one another, which says nothing about the batch.
             has_more = torch.get_num_threads() != _threads_for(1)
-            is_starved = growth and growth > _place.workers() and has_more
+            is_starved = growth and growth > place.workers() and has_more
             return measured.rehearse(nullcontext) if is_starved else growth
 
         with showing(Activity.ALONE):
             growth: float | None = _from_the_lead(rehearse, "timing the whole batch on one worker")
         return growth
 
-    def _apply(self, weights: list[int], why: str) -> None:
-        is_change = tuple(weights) != world.speeds
+    def _apply(self, speeds: list[int], why: str) -> None:
+        is_change = tuple(speeds) != world.speeds
         if is_change:
-            self.changes.append((self.calls, weights))
-        what = planner.describe(self.workers, weights)
+            self.changes.append((self.calls, speeds))
+        what = planner.describe(self.workers, speeds)
         if self.pinned is None:
             why += f"; `--plan {planner.write_plan(self.workers, self.changes)}` repeats this"
         note(f"{what}: {why}", key=(Planning, len(self.changes)))
-        _record.decision(len(weights), why)
-        if len(weights) < _place.workers():
-            self._shed(len(weights))
-        world.speeds = tuple(weights)
+        record.decision(len(speeds), why)
+        if len(speeds) < place.workers():
+            self._shed(len(speeds))
+        world.speeds = tuple(speeds)
 
     def _shed(self, kept: int) -> None:
         escape.join_held()
@@ -153,7 +151,7 @@ class Planning:
         if world.rank >= kept:
             _leave()
         _set_threads(_threads_for(kept))
-        _place.go_on_with(kept)
+        place.go_on_with(kept)
         forget_specs()
         dispatcher.forget_plans()
         if kept == 1:
@@ -170,7 +168,7 @@ def start(on_shedding: Callable[[], None]) -> None:
     pinned = os.environ.pop("ABREAST_PINNED_PLAN", None)
     is_auto = os.environ.get("ABREAST_AUTO") == "1"
     # Another launcher would take a worker that leaves for one that has failed.
-    can_shed = _place.workers() > 1 and _place.place().job is None
+    can_shed = place.workers() > 1 and place.place().job is None
     current = Planning(pinned, on_shedding) if can_shed and (pinned or is_auto) else None
 
 
@@ -187,7 +185,7 @@ def _from_the_lead(find: Callable[[], Any], tag: str) -> Any:
 def _threads_for(workers: int) -> int:
     """The threads that each of so many would have been given, unless the script chose its own."""
     given, alone = map(int, os.environ.get("ABREAST_THREADS", "0 0").split())
-    is_ours = given != alone and torch.get_num_threads() == max(given, alone // _place.workers())
+    is_ours = given != alone and torch.get_num_threads() == max(given, alone // place.workers())
     return max(given, alone // workers) if is_ours else torch.get_num_threads()
 
 

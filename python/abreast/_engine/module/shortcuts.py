@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from abreast._compat.modules import FORWARDS
+
 
 @dataclass(frozen=True)
 class Shortcut:
@@ -34,7 +36,7 @@ def _shortcut(
 
     The two must have one name: workers compare those, and only some may have taken the shortcut.
     """
-    own = [(vars(kind), name) for name in ("forward", "_conv_forward") if name in vars(kind)]
+    own = [(vars(kind), name) for name in FORWARDS if name in vars(kind)]
     places = [*own, (vars(F), functional)]
     stock = [(names, sys.intern(name), names[name]) for names, name in places]
     if not all(_is_stock(function) for _, _, function in stock):

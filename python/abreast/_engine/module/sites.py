@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import PackedSequence
 from abreast._compat.autograd import is_saving_through_hooks
 from abreast._compat.modules import Convolution
 from abreast._engine.module.marks import Mark
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Origin, Share, can_cut
 from abreast._engine.world import Call, kept_apart_by, world
 from abreast._native import tracker
+from abreast._values.arguments import Args, Kwargs
 
 
 class Cut(NamedTuple):

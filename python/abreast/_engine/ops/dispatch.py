@@ -15,16 +15,16 @@ from abreast._engine.grads import deferred, stand_ins
 from abreast._engine.ops import opening, primitives, surface
 from abreast._engine.ops.judging import judge
 from abreast._engine.ops.kernels import BODIES, KERNELS
-from abreast._engine.ops.operation import Args, Kwargs, operation
+from abreast._engine.ops.operation import operation
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.ops.whole import run_whole, with_hints
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.share import Share, hold, is_cut, is_ordinary, type_for, untyped
-from abreast._engine.tensor.trees import substitute, tensors_among
 from abreast._engine.world import dispatcher, kept_apart_by
 from abreast._native.steady import Method, Table
-from abreast._place import alone_now
+from abreast._runtime.place import alone_now
+from abreast._values.arguments import Args, Kwargs, substitute, tensors_among
 
 # Shapes that never repeat must not fill the memory. A transformer needs 50 for each length.
 _MOST_PLANS = 1 << 15
@@ -96,20 +96,20 @@ def plan(func: Any, args: Args, kwargs: Kwargs) -> Way:
         return way
     if is_primitive and not operation(func).is_view:
         return primitives.plan(request)
-    if is_torchs and (step := judge(request)) and (way := _as_judged(request, step)):
+    if is_torchs and (recipe := judge(request)) and (way := _as_judged(request, recipe)):
         return way
     if is_primitive:
         return partial(run_whole, reason="picks rows")
     return opening.run_body if is_body else opening.run_parts
 
 
-def _as_judged(request: Request, step: Step) -> Way | None:
+def _as_judged(request: Request, recipe: Recipe) -> Way | None:
     """A view of a whole tensor, or a change to one, must reach all of its memory."""
-    if not all(is_cut(request.tensors[position]) for position in step.written):
+    if not all(is_cut(request.tensors[position]) for position in recipe.written):
         return partial(run_whole, reason="writes whole")
-    if step.views and not all(is_cut(request.tensors[position]) for position, _ in step.views):
-        return None if any(map(is_cut, request.tensors)) else partial(with_hints, step.outputs)
-    return planned(request, step)
+    if recipe.views and not all(is_cut(request.tensors[position]) for position, _ in recipe.views):
+        return None if any(map(is_cut, request.tensors)) else partial(with_hints, recipe.outputs)
+    return planned(request, recipe)
 
 
 def _with_other_types(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -8,16 +8,9 @@ import torch
 from torch import Tensor
 
 from abreast._compat.dispatch import OpOverload
-from abreast._engine.ops.operation import (
-    Args,
-    Kwargs,
-    Operation,
-    is_row_wise,
-    operation,
-    output_layout,
-)
+from abreast._engine.ops.operation import Operation, is_row_wise, operation, output_layout
 from abreast._engine.tensor.layout import Layout, Spec, cut_spec, spec_of
-from abreast._engine.tensor.trees import tensors_among
+from abreast._values.arguments import Args, Kwargs, tensors_among
 
 
 class NotRowWise(Exception):

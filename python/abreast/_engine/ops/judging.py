@@ -18,9 +18,8 @@ from torch import Tensor
 
 from abreast._compat.dispatch import is_autocasting, on_the_side, watching
 from abreast._engine.ops.following import Follower, Known, NeedsCut, NotRowWise, numbers_in
-from abreast._engine.ops.operation import Args, Kwargs
+from abreast._engine.ops.recipes import Recipe
 from abreast._engine.ops.request import Request
-from abreast._engine.ops.steps import Step
 from abreast._engine.tensor.layout import (
     Geometry,
     Layout,
@@ -33,9 +32,9 @@ from abreast._engine.tensor.layout import (
     view_on,
 )
 from abreast._engine.tensor.share import Share, is_cut
-from abreast._engine.tensor.trees import substitute
 from abreast._engine.world import world
 from abreast._native import tracker
+from abreast._values.arguments import Args, Kwargs, substitute
 
 _MOST_GUESSES = 12
 _MOST_PATTERNS = 4096
@@ -47,7 +46,7 @@ Cuts = list[Layout | None]
 
 @dataclass(frozen=True)
 class _Verdict:
-    """A `Step` without sizes. A layout is a dimension, and the operand that is divided like it."""
+    """A `Recipe` without sizes. A layout is a dimension, and the operand divided like it."""
 
     cuts: Sequence[tuple[int, int] | None]
     outputs: Sequence[tuple[int, int] | None]
@@ -55,12 +54,12 @@ class _Verdict:
     can_raise: bool
     rows_lead: bool
 
-    def step(self, layouts: Sequence[Any]) -> Step:
+    def recipe(self, layouts: Sequence[Any]) -> Recipe:
         cuts, outputs = (
             [like and layouts[like[1]].along(like[0]) for like in each]
             for each in (self.cuts, self.outputs)
         )
-        return Step(
+        return Recipe(
             cuts, outputs, written=self.written, can_raise=self.can_raise, rows_lead=self.rows_lead
         )
 
@@ -68,34 +67,35 @@ class _Verdict:
 _verdicts: dict[Hashable, _Verdict | None] = {}
 
 
-def judge(request: Request) -> Step | None:
-    """The step that calls the function on rows, if that gives the rows of the whole result."""
+def judge(request: Request) -> Recipe | None:
+    """The recipe that calls the function on rows, if that gives the rows of the whole result."""
     pattern = _pattern(request)
     if pattern in _verdicts:
         verdict = _verdicts[pattern]
-        return verdict.step(request.layouts) if verdict else None
+        return verdict.recipe(request.layouts) if verdict else None
     if len(_verdicts) >= _MOST_PATTERNS:
         _verdicts.clear()
     world.judgements += 1
     try:
-        step, is_general = _Trial(request).search(request.layouts, iter(range(_MOST_GUESSES)))
+        recipe, is_general = _Trial(request).search(request.layouts, iter(range(_MOST_GUESSES)))
     except NotRowWise as denial:
         if pattern and denial.at_any_size:
             _verdicts[pattern] = None
         return None
-    if pattern and is_general and (verdict := _without_sizes(step, request.layouts)):
+    if pattern and is_general and (verdict := _without_sizes(recipe, request.layouts)):
         _verdicts[pattern] = verdict
-    return step
+    return recipe
 
 
-def _without_sizes(step: Step, layouts: Sequence[Layout | None]) -> _Verdict | None:
+def _without_sizes(recipe: Recipe, layouts: Sequence[Layout | None]) -> _Verdict | None:
     likes = {layout[1:]: n for n, layout in enumerate(layouts) if layout}
-    if any(cut and cut[1:] not in likes for cut in (*step.cuts, *step.outputs)):
+    if any(cut and cut[1:] not in likes for cut in (*recipe.cuts, *recipe.outputs)):
         return None
     cuts, outputs = (
-        [cut and (cut.dim, likes[cut[1:]]) for cut in each] for each in (step.cuts, step.outputs)
+        [cut and (cut.dim, likes[cut[1:]]) for cut in each]
+        for each in (recipe.cuts, recipe.outputs)
     )
-    return _Verdict(cuts, outputs, frozenset(step.written), step.can_raise, step.rows_lead)
+    return _Verdict(cuts, outputs, frozenset(recipe.written), recipe.can_raise, recipe.rows_lead)
 
 
 def _pattern(request: Request) -> Hashable:
@@ -140,10 +140,10 @@ class _Trial:
         self.is_cast = False
         """Autocast would make the operands' dtypes agree, but leaves such tensors alone."""
 
-    def search(self, cuts: Cuts, guesses: Iterator[int]) -> tuple[Step, bool]:
+    def search(self, cuts: Cuts, guesses: Iterator[int]) -> tuple[Recipe, bool]:
         """Tries `cuts`, and then with the further whole operands cut that it turns out to need."""
         try:
-            return self._step(cuts)
+            return self._recipe(cuts)
         except NeedsCut as need:
             for position, cut in self._candidates(need, cuts):
                 if not need.is_operand and next(guesses, None) is None:
@@ -205,7 +205,7 @@ class _Trial:
         self.gives_many = isinstance(result, tuple | list)
         return list(result) if self.gives_many else [result], numbers
 
-    def _step(self, cuts: Cuts) -> tuple[Step, bool]:
+    def _recipe(self, cuts: Cuts) -> tuple[Recipe, bool]:
         specs = [cut and self._spec(n, cut) for n, cut in enumerate(cuts)]
         follower = Follower()
         follower.begin(self._ghosts([s.geometry if s else None for s in specs]), specs)
@@ -217,7 +217,7 @@ class _Trial:
             if denial.at_any_size or self.is_cast or not is_autocasting():
                 raise
             self.is_cast = True
-            return self._step(cuts)
+            return self._recipe(cuts)
 
         known = [follower.of(result) for result in results if isinstance(result, Tensor)]
         found: list[Any] = [k.spec for k in known]
@@ -228,10 +228,10 @@ class _Trial:
         ):
             raise NotRowWise
         outputs = [None if r is None else follower.layout_of(r) for r in results]
-        step = Step(cuts, outputs, written=follower.written, can_raise=follower.can_raise)
+        recipe = Recipe(cuts, outputs, written=follower.written, can_raise=follower.can_raise)
         are_views = [k.memory_of is not None for k in known]
         if not (follower.works or follower.written):
-            return self._regrouping(step, specs, known), False
+            return self._regrouping(recipe, specs, known), False
         if any(are_views) and not all(any(k.tensor is g for g in follower.ghosts) for k in known):
             raise NotRowWise
         for part in _unlike_parts(next(cut for cut in cuts if cut)):
@@ -240,25 +240,25 @@ class _Trial:
             if sizes != [list(g[0]) for g in _in_part(found, part)] or local_numbers != numbers:
                 raise NotRowWise(at_any_size=False)
         leads = (spec.layout.dim == 0 and spec.stride[0] == max(spec.stride) for spec in found)
-        step.rows_lead = all(leads) and not follower.has_own_formats
-        return step, True
+        recipe.rows_lead = all(leads) and not follower.has_own_formats
+        return recipe, True
 
-    def _regrouping(self, step: Step, specs: Sequence[Any], known: Sequence[Known]) -> Step:
+    def _regrouping(self, recipe: Recipe, specs: Sequence[Any], known: Sequence[Known]) -> Recipe:
         """Views and reshapes state sizes, so a share's are found from the results' geometry."""
         found: list[Any] = [k.spec for k in known]
         owners = {k.memory_of for k in known}
-        if owners == {None} and len(found) == 1 and self.request.args[:1] and step.cuts[0]:
-            return self._copying(step, found[0])
-        if None in owners or len(found) < len(step.outputs):
+        if owners == {None} and len(found) == 1 and self.request.args[:1] and recipe.cuts[0]:
+            return self._copying(recipe, found[0])
+        if None in owners or len(found) < len(recipe.outputs):
             raise NotRowWise
-        step.views = [(k.memory_of, k.spec) for k in known]  # type: ignore[misc]
+        recipe.views = [(k.memory_of, k.spec) for k in known]  # type: ignore[misc]
         ghosts = self._ghosts([spec and spec.local for spec in specs])
         try:
             local, _ = self._run(ghosts, _plainly)
         except NotRowWise:
             local = []
         if len(local) == len(found) and all(map(_lies_as, local, found)):
-            return step
+            return recipe
         if owners != {0} or self.request.args[0] is not self.request.tensors[0]:
             raise NotRowWise(at_any_size=False)
         if len(found) == 1 and not self.gives_many:
@@ -266,27 +266,27 @@ class _Trial:
                 try:
                     with on_the_side():
                         if _lies_as(method(ghosts[0], found[0].local[0]), found[0]):
-                            step.call, step.settings = method, (found[0].local[0],)
-                            return step
+                            recipe.call, recipe.settings = method, (found[0].local[0],)
+                            return recipe
                 except RuntimeError:
                     continue
         if any(spec.dtype != specs[0].dtype for spec in found):
             raise NotRowWise(at_any_size=False)
         start = specs[0].local[2]
         geometries = [(*spec.local[:2], spec.local[2] - start) for spec in found]
-        step.call, step.settings = _strided, (geometries, self.gives_many)
-        return step
+        recipe.call, recipe.settings = _strided, (geometries, self.gives_many)
+        return recipe
 
-    def _copying(self, step: Step, spec: Spec) -> Step:
+    def _copying(self, recipe: Recipe, spec: Spec) -> Recipe:
         order = order_of(spec.size, spec.stride)
         if spec.size == self.geometries[0][0] and self.request.name in ("clone", "contiguous"):
-            step.call, step.settings = _copied, (order,)
+            recipe.call, recipe.settings = _copied, (order,)
         elif self.request.name in _RESHAPES and order == sorted(order):
-            step.call, step.settings = _reshaped, (spec.local[0],)
+            recipe.call, recipe.settings = _reshaped, (spec.local[0],)
         else:
             raise NotRowWise
-        step.orders = [order]
-        return step
+        recipe.orders = [order]
+        return recipe
 
 
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}

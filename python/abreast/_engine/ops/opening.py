@@ -11,12 +11,12 @@ from torch import Tensor
 
 from abreast._compat import dispatch as private
 from abreast._compat.tensors import name_of
-from abreast._engine.ops.operation import Args, Kwargs, operation
+from abreast._engine.ops.operation import operation
 from abreast._engine.tensor.joining import whole_if_small
 from abreast._engine.tensor.share import Share, hold, is_ordinary
-from abreast._engine.tensor.trees import each_tensor, tensors_among
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError
+from abreast._values.arguments import Args, Kwargs, each_tensor, tensors_among
 
 
 def has_open_body(func: Any) -> bool:
@@ -48,7 +48,7 @@ def _run_part(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return op(*args, **kwargs)
 
 
-def run_script(call: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def run_script(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """TorchScript's optimiser would fuse a share's operations, and differentiate them itself."""
     values = [*args, *kwargs.values()]
     values += [item for value in values if isinstance(value, dict) for item in value.values()]

@@ -1,6 +1,6 @@
 """An ATen operation: its schema, and a call of it described as data for the tracker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeGuard
 
@@ -11,9 +11,7 @@ from abreast._compat.dispatch import OpOverload, schema_of
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.world import world
 from abreast._native import tracker
-
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
+from abreast._values.arguments import Args, Kwargs
 
 _MASKS = (torch.bool, torch.uint8)
 # These alias their argument, though their schemas don't say so.

@@ -12,16 +12,14 @@ from abreast._engine.grads.crossings import WithValue
 from abreast._engine.ops.kernels import draws
 from abreast._engine.ops.operation import (
     FACTORIES,
-    Args,
-    Kwargs,
     Operation,
     fates_of,
     operation,
     output_layout,
     state_size,
 )
+from abreast._engine.ops.recipes import Fold, Recipe, planned, summed
 from abreast._engine.ops.request import Request, Way, layout_of
-from abreast._engine.ops.steps import Fold, Step, planned, summed
 from abreast._engine.ops.whole import run_whole
 from abreast._engine.tensor import chunks
 from abreast._engine.tensor.joining import joined
@@ -29,6 +27,7 @@ from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import dispatcher
 from abreast._native.steady import Plan
+from abreast._values.arguments import Args, Kwargs
 
 
 def plan(request: Request) -> Way:
@@ -52,7 +51,7 @@ def _plan(op: Operation, request: Request) -> Way:
         return partial(run_whole, reason=reason, only_reads=only_reads)
 
     layout = Layout.of(found.layout)
-    step = Step(
+    recipe = Recipe(
         [cut and Layout.of(cut) for cut in found.cuts],
         [output_layout(found, index) for index in range(len(found.fates))],
         written=[0] if op.written else [],
@@ -60,19 +59,19 @@ def _plan(op: Operation, request: Request) -> Way:
         rows_lead=not op.name.startswith("convolution"),
     )
     if found.size_arg:
-        step.call = lambda *args, **kwargs: op.func(*state_size(op, found, args), **kwargs)
+        recipe.call = lambda *args, **kwargs: op.func(*state_size(op, found, args), **kwargs)
     if op.draws(request.args, request.kwargs):
-        draws.make_exact(op, request, step)
+        draws.make_exact(op, request, recipe)
     fates = fates_of(op, found) or ["kept"]
     for index, fate in enumerate(fates):
         tag = f"the {fate} of `{op.name}` over the batch"
         if fate in ("sum", "mean"):
-            step.folds[index] = summed(tag, layout)
+            recipe.folds[index] = summed(tag, layout)
         elif fate in ("max", "min"):
-            step.folds[index] = _extreme(fate, tag)
+            recipe.folds[index] = _extreme(fate, tag)
     if fates[0] == "mean":
-        step.call = partial(_part_of_mean, op, layout.local_size / layout.whole_size)
-    way = planned(request, step)
+        recipe.call = partial(_part_of_mean, op, layout.local_size / layout.whole_size)
+    way = planned(request, recipe)
     return partial(_with_gradient_of_extreme, way) if fates[0] in ("max", "min") else way
 
 

@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from abreast._compat.tensors import name_of
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Share
-from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import world
+from abreast._values.arguments import Args, Kwargs, tensors_among
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 """Makes a call, given the function and its arguments."""

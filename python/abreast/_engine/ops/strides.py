@@ -15,8 +15,8 @@ from abreast._compat.dispatch import on_the_side
 from abreast._engine.ops.request import Request
 from abreast._engine.tensor.layout import Layout, order_of, strides_in_order
 from abreast._engine.tensor.share import Share
-from abreast._engine.tensor.trees import substitute, tensors_among
 from abreast._native import tracker
+from abreast._values.arguments import substitute, tensors_among
 
 Order = Sequence[int]
 """A tensor's dimensions, from the outermost in memory to the innermost."""

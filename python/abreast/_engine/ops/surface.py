@@ -12,13 +12,13 @@ from abreast._compat import tensors as private
 from abreast._compat.dispatch import body_of
 from abreast._engine.grads import deferred, hooks, owned
 from abreast._engine.grads.crossings import WithValue
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.ops.request import Handler
 from abreast._engine.ops.whole import run_whole
 from abreast._engine.tensor.absent import Absent
 from abreast._engine.tensor.joining import copy_of, joined, readable, rows_as, rows_of, share_of
 from abreast._engine.tensor.share import Share, become, from_rows, hold, is_cut, typed_like
 from abreast._engine.world import dispatcher
+from abreast._values.arguments import Args, Kwargs
 
 
 def _has_rows(share: Any) -> bool:

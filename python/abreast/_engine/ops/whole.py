@@ -7,12 +7,11 @@ from torch import Tensor
 
 from abreast._compat.tensors import name_of
 from abreast._engine.explain import joins
-from abreast._engine.ops.operation import Args, Kwargs
 from abreast._engine.tensor.joining import joined, readable
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.tensor.share import Share, become, can_cut, hold, is_cut
-from abreast._engine.tensor.trees import each_tensor, substitute, tensors_among
 from abreast._engine.world import dispatcher, world
+from abreast._values.arguments import Args, Kwargs, each_tensor, substitute, tensors_among
 
 
 def run_whole(

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from abreast._compat import tensors as private
-from abreast._compat.optimizers import copy_all
+from abreast._compat.tensors import VERSION, copy_all
 from abreast._engine import peers
 from abreast._engine.grads.buckets import BUCKET_BYTES
-from abreast._engine.tensor.trees import each_tensor, substitute, tensors_among
 from abreast._engine.world import world
+from abreast._values.arguments import each_tensor, substitute, tensors_among
 
 Owners = dict[int, slice | None]
 """The rows of a tensor that each of its owners has; None for all of it."""
@@ -46,7 +46,7 @@ _QUESTIONS = frozenset(
         "is_leaf",
         "grad_fn",
         "grad",
-        "_version",
+        VERSION,
         "__hash__",
     ]
 )

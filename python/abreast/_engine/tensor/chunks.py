@@ -22,10 +22,10 @@ from abreast._compat.tensors import version
 from abreast._engine.grads.crossings import WithValue, used
 from abreast._engine.tensor.layout import Layout, Spec, view_on
 from abreast._engine.tensor.share import Origin, Share, from_rows, hold, is_cut
-from abreast._engine.tensor.trees import substitute, tensors_among
 from abreast._engine.world import dispatcher, world
 from abreast._errors import AbreastError
 from abreast._native.steady import Cell
+from abreast._values.arguments import substitute, tensors_among
 
 # A whole operand up to this size is copied, so that the script may change it afterwards.
 _COPIED_BYTES = 64 << 10

@@ -15,7 +15,7 @@ from abreast._engine.tensor import chunks
 from abreast._engine.tensor.joining import join
 from abreast._engine.world import SMALL_BYTES, dispatcher, kept_apart_by, world
 from abreast._native.steady import Cell
-from abreast._place import workers
+from abreast._runtime.place import workers
 
 
 def _held() -> list[Cell]:

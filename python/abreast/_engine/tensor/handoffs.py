@@ -4,7 +4,6 @@ Only the script's own thread can enter a collective, so this is the last moment 
 """
 
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -12,28 +11,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from abreast._compat import patched
+from abreast._compat.cpython import frame_at
 from abreast._engine.grads import owned
 from abreast._engine.tensor.joining import join
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import dispatcher, kept_apart_by
-from abreast._imports import after_import
 
 # From a process to its arguments, a dataset, the one that this wraps, its tensors and each of them.
 _MOST_DEPTH = 6
 _MOST_ITEMS = 256
 _MOST_OBJECTS = 4096
-
-_HANDOFFS = {
-    "threading.Thread": "start",
-    "multiprocessing.process.BaseProcess": "start",
-    "concurrent.futures.thread.ThreadPoolExecutor": "submit",
-    "concurrent.futures.process.ProcessPoolExecutor": "submit",
-    "multiprocessing.pool.Pool": (
-        "apply_async map map_async starmap starmap_async imap imap_unordered"
-    ),
-    "queue.Queue": "put",
-    "multiprocessing.queues.Queue": "put",
-}
 
 
 def join_reachable(*things: Any) -> None:
@@ -79,22 +67,15 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
 
 def install() -> None:
     """It imports none of them: the executors refuse that once the main thread has ended."""
-    for path, names in _HANDOFFS.items():
-        module, _, kind = path.rpartition(".")
-        after_import(module, functools.partial(_patch, kind, names))
-
-
-def _patch(kind: str, names: str, module: ModuleType) -> None:
-    owner = getattr(module, kind)
-    for name in names.split():
-        setattr(owner, name, _joining_first(getattr(owner, name), name == "start"))
+    for patch in (*patched.STARTS, *patched.HANDOFFS):
+        patch.replace(functools.partial(_joining_first, hands_itself_over=patch in patched.STARTS))
 
 
 def _joining_first(method: Any, hands_itself_over: bool) -> Any:
     @functools.wraps(method)
     def hand_over(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # What abreast starts, it starts on the lead alone.
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith("abreast."):
+        if not frame_at(1).f_globals.get("__name__", "").startswith("abreast."):
             join_reachable(self) if hands_itself_over else join_reachable(args, kwargs)
         return method(self, *args, **kwargs)
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from abreast._compat import tensors as private
 from abreast._compat.autograd import is_batched
 from abreast._engine.tensor.layout import Layout, Spec, whole_spec
-from abreast._engine.tensor.trees import each_tensor
 from abreast._engine.world import SMALL_BYTES, dispatcher
 from abreast._native.steady import Cell
-from abreast._tensors import is_dense
+from abreast._values.arguments import each_tensor
+from abreast._values.tensors import is_dense
 
 
 @dataclass(slots=True)

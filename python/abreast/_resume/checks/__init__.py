@@ -1,6 +1,6 @@
 """What makes a resumed run say so when it is not the run that was stopped."""
 
-from abreast._report import note
+from abreast._runtime.report import note
 
 WRAP_IT = "write `for batch in run.batches(...)` around all that the loop reads"
 

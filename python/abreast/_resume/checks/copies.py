@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from abreast._compat.modules import is_state_dict
+from abreast._compat.optimizers import SCALERS_KEY
 from abreast._errors import CheckpointError
-from abreast._report import script_frames
 from abreast._resume import generators
 from abreast._resume.checks import samples
 from abreast._resume.checks.forgotten import has_no_memory, saved_with
 from abreast._resume.position import has_state
 from abreast._resume.source import called, statements_around
+from abreast._runtime.report import script_frames
 
-_TELLING_KEYS = {"param_groups", "last_epoch", "_growth_tracker"}
+_TELLING_KEYS = {"param_groups", "last_epoch", SCALERS_KEY}
 
 
 class _Copy(NamedTuple):
@@ -36,7 +38,7 @@ class Copies:
         for name, value in named.items():
             if not (isinstance(value, dict) and value):
                 continue
-            if name in written or hasattr(value, "_metadata") or _TELLING_KEYS & value.keys():
+            if name in written or is_state_dict(value) or _TELLING_KEYS & value.keys():
                 sources = [each for each in _stateful() if _is_state_of(each, value)]
                 if sources and not any(_is_saved(each, named) for each in sources):
                     # A model's dict shares its tensors, so only loading it is left to the script.

@@ -6,19 +6,18 @@ Of a pass that was taken up in its middle, it has kept only the rest.
 import dis
 import inspect
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
-from abreast._report import is_in_package, script_line
+from abreast._compat.cpython import frame_at
 from abreast._resume import generators
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.checks.readers import is_read_by
+from abreast._runtime.report import is_in_package, script_line
+from abreast._values.nested import leaves
 
 Activity = Callable[[], object]
 _Variable = tuple[CodeType, str]
@@ -82,13 +81,13 @@ def warn_if_cycled(batches: object, name: str, is_cached: bool) -> None:
 
 def _kind(batch: Any) -> object:
     """What a batch shares with its copies, on any device."""
-    shapes = (leaf.shape for leaf in tree_leaves(batch) if hasattr(type(leaf), "shape"))
+    shapes = (leaf.shape for leaf in leaves(batch) if hasattr(type(leaf), "shape"))
     return next((tuple(shape) for shape in shapes if isinstance(shape, tuple)), type(batch))
 
 
 def _containers() -> Iterator[tuple[_Variable, Any]]:
     """Those of the readers that are now asking for a batch, unless they are only written to."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = frame_at()
     while frame := frame and frame.f_back:
         code = frame.f_code
         is_reader = _is_iterator(code) or "StopIteration" in code.co_names

@@ -14,9 +14,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LRScheduler, StepLR
 
-from abreast._report import script_line
 from abreast._resume.checks import warn
-from abreast._tensors import is_dense
+from abreast._runtime.report import script_line
+from abreast._values.tensors import is_dense
 
 _KINDS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 _SEARCH_DEPTH = 3

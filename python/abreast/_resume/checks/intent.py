@@ -20,8 +20,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from abreast._report import is_own
 from abreast._resume import generators
+from abreast._runtime.report import is_own
 
 _SEARCH_DEPTH = 3
 _SEARCH_WIDTH = 256

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from abreast import _generators
 from abreast._errors import CheckpointError
-from abreast._place import place
 from abreast._resume import generators
 from abreast._resume.checks import intent, samples
+from abreast._runtime.place import place
+from abreast._values.generators import set_states_of_process, states_of_process
 
 _SEARCH_DEPTH = 4
 _MOST_PLACES = 64
@@ -46,7 +46,7 @@ def take(frame: FrameType | None, loaders: Mapping[str, Any]) -> Origin:
             roots.setdefault(f"script.{name}", value)
     seen: set[int] = set()
     data = (each for name in roots for each in _data(name, roots[name], _SEARCH_DEPTH, seen))
-    states = _generators.states_of_process()
+    states = states_of_process()
     states.pop("accelerator", None)
     return Origin(
         seed=place().seed,
@@ -107,7 +107,7 @@ def go_on_from(first: Origin, now: Origin, request: str | None) -> Origin:
                 "  cause: the script draws its data or its split without a seed\n"
                 f"hint: {_remedy(first, now)}; the checkpoint is untouched"
             )
-    _generators.set_states_of_process(first["generators"])
+    set_states_of_process(first["generators"])
     return {**first, "source": now["source"], "data": now["data"]}
 
 

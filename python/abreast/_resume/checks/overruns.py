@@ -11,11 +11,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from abreast._errors import CheckpointError
-from abreast._report import describe, script_frame, script_frames, script_line
 from abreast._resume import generators
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.checks.passes import Passes
 from abreast._resume.source import called, has, statements_around
+from abreast._runtime.report import describe, script_frame, script_frames, script_line
 
 Limits = dict[str, tuple[list[int], int | None]]
 """For each loop with a limit: its range, and the value of its variable if that is the count."""

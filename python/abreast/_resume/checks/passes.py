@@ -7,9 +7,9 @@ skipped.
 import itertools
 from dataclasses import dataclass
 
-from abreast._report import script_line
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.checks.readers import is_read_by
+from abreast._runtime.report import script_line
 
 
 @dataclass

@@ -7,9 +7,9 @@ start of a pass are a prefetcher's, and what that holds at a checkpoint is lost.
 
 from typing import Any
 
-from abreast._report import script_line
 from abreast._resume.checks import WRAP_IT, warn
 from abreast._resume.weights import Weights
+from abreast._runtime.report import script_line
 
 _MOST_WAITS = 64
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from abreast._native.store import Drift
-from abreast._report import note, script_frames, script_line
 from abreast._resume import generators
 from abreast._resume.checks import WRAP_IT, intent, samples, warn
 from abreast._resume.state import RunState
+from abreast._runtime.report import note, script_frames, script_line
 
 Entry = dict[str, Any]
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast._native import fingerprint
-from abreast._tensors import is_dense, span
+from abreast._values.nested import find
+from abreast._values.tensors import is_dense, span
 
 Digest = list[tuple[str, float, float]]
 """For each part: its shape or text, a magnitude, and how far rounding may move that."""
@@ -25,10 +26,11 @@ _SAMPLES_OF_A_WEIGHT = 8
 
 def digest(value: Any) -> Digest:
     """Tells other samples or another order, and forgives the rounding of another thread count."""
-    return list(islice(_parts(value, 4), _MOST_PARTS))
+    found = find(np.ndarray | Tensor | str | os.PathLike | int, value, 4, _MOST_PARTS)
+    return list(islice((part for _, leaf in found for part in _shrunk(leaf)), _MOST_PARTS))
 
 
-def _parts(value: Any, depth: int) -> Iterator[tuple[str, float, float]]:
+def _shrunk(value: Any) -> Iterator[tuple[str, float, float]]:
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         numbers = torch.from_numpy(value.flat[_places(value.size, 256).numpy()].astype(float))
         yield str(list(value.shape)), _magnitude(numbers), 1e-5
@@ -40,9 +42,6 @@ def _parts(value: Any, depth: int) -> Iterator[tuple[str, float, float]]:
         yield str(zlib.crc32(name.encode(errors="replace"))), 0.0, 0.0
     elif type(value) is int:
         yield hex(value), 0.0, 0.0
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for item in islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS):
-            yield from _parts(item, depth - 1)
 
 
 def is_alike(first: Digest, second: Digest) -> bool:

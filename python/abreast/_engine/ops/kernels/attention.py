@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend
 from abreast._compat.dispatch import is_autocasting, no_autocast
 from abreast._compat.tensors import attention_backend, safe_softmax
 from abreast._engine.ops.kernels import draws
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.ops.whole import run_whole
 from abreast._engine.tensor.layout import Layout, contiguous_strides
 from abreast._engine.world import world
@@ -39,15 +39,15 @@ def _attention(request: Request) -> Way:
     if not cuts or max(t.ndim for t in request.tensors) > query.ndim:
         return partial(run_whole, reason="mixes rows")
     layout = next(cut for cut in cuts if cut)
-    step = Step(cuts, [layout], rows_lead=True)
+    recipe = Recipe(cuts, [layout], rows_lead=True)
     if given.get("dropout_p"):
         size = [*map(max, query.shape[:-2], _broadcast(key, query)), query.size(-2), key.size(-2)]
         draw = draws.WholeDraw(size, contiguous_strides(size), layout)
         # No fused kernel takes keys that all rows share, though one would for a single row.
         may_fuse = not query.is_cpu and len(query) == len(key) == len(value)
-        step.call = partial(_with_dropout, draw, may_fuse)
-        step.generator = draws.generator_of_call
-    return planned(request, step)
+        recipe.call = partial(_with_dropout, draw, may_fuse)
+        recipe.generator = draws.generator_of_call
+    return planned(request, recipe)
 
 
 def _broadcast(key: Tensor, query: Tensor) -> list[int]:
@@ -81,7 +81,7 @@ def _with_dropout(
             padded = (_after_rows(ahead, tensor, query) for tensor in operands)
             return _fused(*padded, dropout_p, is_causal, **options)[ahead:].clone()
     if not world.independent_draws:
-        return _step_by_step(draw, *arguments, **options)
+        return _step_by_recipe(draw, *arguments, **options)
     with draws.own_stream(draws.generator_of(query.device)):
         return _fused(*arguments, **options)
 
@@ -97,7 +97,7 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return tensor.to(dtype) if is_eligible else tensor  # type: ignore[union-attr]
 
 
-def _step_by_step(
+def _step_by_recipe(
     draw: draws.WholeDraw,
     query: Tensor,
     key: Tensor,

@@ -13,13 +13,13 @@ from abreast._compat.tensors import takes_cudnn_batch_norm
 from abreast._engine import peers
 from abreast._engine.grads import crossings
 from abreast._engine.ops.kernels.statistics import Statistics, statistics_for
-from abreast._engine.ops.operation import Args, Kwargs
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.tensor.layout import Layout, order_of
 from abreast._engine.tensor.share import is_cut
 from abreast._engine.world import Call, world
-from abreast._report import note
+from abreast._runtime.report import note
+from abreast._values.arguments import Args, Kwargs
 
 _ARGUMENTS = 9
 
@@ -33,7 +33,7 @@ def _batch_norm(request: Request) -> Way | None:
         return None
     cuts = [layout, *[None] * (len(request.tensors) - 1)]
     if not training:
-        return planned(request, Step(cuts, [layout], rows_lead=True))
+        return planned(request, Recipe(cuts, [layout], rows_lead=True))
     per_row = math.prod(x.shape) // x.size(1) // sum(layout.counts)
     counts = tuple(count * per_row for count in layout.counts)
     order = wanted = _order_of_result(x)
@@ -42,11 +42,11 @@ def _batch_norm(request: Request) -> Way | None:
         wanted = order_of(x.shape, x.stride())  # CUDA's own kernel keeps any order.
     if world.local_batch_norm and min(counts) > 1:
         call = partial(_locally, request.func)
-        return planned(request, Step(cuts, [layout], call, orders=[wanted]))
+        return planned(request, Recipe(cuts, [layout], call, orders=[wanted]))
     if layout.chunks > 1:
         return _in_parts
     call = partial(_exactly, statistics_for(x, per_channel, layout, counts, order), layout)
-    return planned(request, Step(cuts, [layout], call, orders=[wanted], untouched=range(1, 5)))
+    return planned(request, Recipe(cuts, [layout], call, orders=[wanted], untouched=range(1, 5)))
 
 
 def _order_of_result(x: Tensor) -> list[int]:
@@ -170,7 +170,7 @@ def _instance_norm(request: Request) -> Way | None:
     if any(running is not None for running in request.args[3:5]):
         return None  # They are averaged over the batch.
     cuts = [layout, *[None] * (len(request.tensors) - 1)]
-    return planned(request, Step(cuts, [layout]))
+    return planned(request, Recipe(cuts, [layout]))
 
 
 KERNELS: dict[str, Callable[[Request], Way | None]] = {

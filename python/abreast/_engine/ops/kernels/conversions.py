@@ -8,14 +8,15 @@ from torch import Tensor
 
 from abreast._compat.dispatch import OpOverload
 from abreast._compat.tensors import parse_to
-from abreast._engine.ops.operation import Args, Kwargs, operation
+from abreast._engine.ops.operation import operation
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.ops.whole import run_whole, with_hints
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.layout import order_of
 from abreast._engine.tensor.share import Share, is_cut
 from abreast._engine.world import dispatcher
+from abreast._values.arguments import Args, Kwargs
 
 
 def _convert(request: Request) -> Way | None:
@@ -30,11 +31,11 @@ def _convert(request: Request) -> Way | None:
         return partial(with_hints, [layout])
     if request.name == "type" and len(request.args) + len(request.kwargs) == 1:
         return lambda func, args, kwargs: func(args[0]._rows)
-    step = Step([layout, *[None] * (len(request.tensors) - 1)], [layout])
-    step.orders, step.untouched = [order_of(source.shape, source._spec.stride)], [1]
+    recipe = Recipe([layout, *[None] * (len(request.tensors) - 1)], [layout])
+    recipe.orders, recipe.untouched = [order_of(source.shape, source._spec.stride)], [1]
     if not source.is_cpu:
-        step.call = _at_once(request)
-    return planned(request, step)
+        recipe.call = _at_once(request)
+    return planned(request, recipe)
 
 
 def _to_the_like_of(func: Any, args: Args, kwargs: Kwargs) -> Any:

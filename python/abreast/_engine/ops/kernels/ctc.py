@@ -9,8 +9,8 @@ from torch import Tensor
 
 from abreast._engine.guards import witness
 from abreast._engine.ops.kernels.losses import MEAN, NONE, Reduction
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.ops.whole import run_whole
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.world import world
@@ -55,10 +55,10 @@ def _ctc_loss(request: Request) -> Way:
         return partial(run_whole, reason="mixes rows")
     ctc = _Ctc(request.func, request.args[5] if len(request.args) > 5 else MEAN, layout)
     if ctc.reduction != NONE:
-        return planned(request, ctc.step(cuts, layout))
-    step = Step(cuts, [layout.along(0)], lambda *args: ctc.each(*args)[0], orders=[[0]])
-    step.can_raise = True
-    return planned(request, step)
+        return planned(request, ctc.recipe(cuts, layout))
+    recipe = Recipe(cuts, [layout.along(0)], lambda *args: ctc.each(*args)[0], orders=[[0]])
+    recipe.can_raise = True
+    return planned(request, recipe)
 
 
 KERNELS: dict[str, Callable[[Request], Way | None]] = {"ctc_loss": _ctc_loss}

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from abreast._engine.ops.operation import Args, Kwargs, Operation
+from abreast._engine.ops.operation import Operation
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.tensor.layout import Layout, contiguous_strides, order_of, strides_in_order
 from abreast._engine.tensor.share import is_cut
-from abreast._engine.tensor.trees import tensors_among
 from abreast._engine.world import world
-from abreast._report import note
+from abreast._runtime.report import note
+from abreast._values.arguments import Args, Kwargs, tensors_among
 
 _WORTH_TIMING = 1 << 14
 _WORTH_TELLING = 0.05
@@ -128,30 +128,30 @@ def _dropout(request: Request) -> Way | None:
     if request.name == "dropout_" and not is_cut(x):
         return None
     draw = WholeDraw(x.shape, x.stride(), layout)
-    step = Step([layout], [layout], getattr(draw, request.name), generator=generator_of_call)
-    step.orders, step.written = [draw.order], [0] if request.name == "dropout_" else []
-    return planned(request, step)
+    recipe = Recipe([layout], [layout], getattr(draw, request.name), generator=generator_of_call)
+    recipe.orders, recipe.written = [draw.order], [0] if request.name == "dropout_" else []
+    return planned(request, recipe)
 
 
-def make_exact(op: Operation, request: Request, step: Step) -> None:
-    """Has the step of an ATen operation that draws give the plain script's numbers."""
-    x, layout = request.tensors[0], step.cuts[0]
+def make_exact(op: Operation, request: Request, recipe: Recipe) -> None:
+    """Has the recipe of an ATen operation that draws give the plain script's numbers."""
+    x, layout = request.tensors[0], recipe.cuts[0]
     assert layout
-    step.generator = generator_of_call
+    recipe.generator = generator_of_call
     if op.name.startswith("_scaled_dot_product"):
         size = *x.shape[:-1], request.tensors[1].size(-2)
         scores = WholeDraw(size, contiguous_strides(size), layout)
         backend = next((code for word, code in _BACKENDS.items() if word in op.name), _CUDNN)
-        step.call = partial(_attend, op, scores, backend)
+        recipe.call = partial(_attend, op, scores, backend)
         return
     draw = WholeDraw(x.shape, x.stride(), layout)
-    step.orders = [draw.order]
+    recipe.orders = [draw.order]
     if world.independent_draws:
-        step.call = partial(_on_own_stream, op)
+        recipe.call = partial(_on_own_stream, op)
     elif op.name == "native_dropout":
-        step.call = draw.native_dropout
+        recipe.call = draw.native_dropout
     else:
-        step.call = partial(_draw, op, draw)
+        recipe.call = partial(_draw, op, draw)
 
 
 def _draw(op: Operation, draw: WholeDraw, rows: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:

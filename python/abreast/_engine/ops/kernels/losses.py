@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._engine.ops.recipes import Recipe, planned, summed
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned, summed
 from abreast._engine.tensor.layout import Layout
 
 NONE, MEAN = 0, 1
@@ -27,8 +27,10 @@ def _classification(request: Request) -> Way | None:
     if not cuts or not (layout := cuts[0]):
         return None
     if reduction == NONE:
-        return planned(request, Step(cuts, [layout.along(max(layout.dim - 1, 0))], can_raise=True))
-    return planned(request, Reduction(request.func, reduction).step(cuts, layout))
+        return planned(
+            request, Recipe(cuts, [layout.along(max(layout.dim - 1, 0))], can_raise=True)
+        )
+    return planned(request, Reduction(request.func, reduction).recipe(cuts, layout))
 
 
 class Reduction:
@@ -39,10 +41,10 @@ class Reduction:
         self.dtype = torch.float32
         """Of the latest losses."""
 
-    def step(self, cuts: Sequence[Layout | None], layout: Layout) -> Step:
+    def recipe(self, cuts: Sequence[Layout | None], layout: Layout) -> Recipe:
         total = summed("the loss and its weight over the batch", layout)
         folds = {0: lambda terms: self._finish(total(terms))}
-        return Step(cuts, [None], self._sums, folds=folds, can_raise=True)
+        return Recipe(cuts, [None], self._sums, folds=folds, can_raise=True)
 
     def each(
         self,

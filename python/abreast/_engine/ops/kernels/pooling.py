@@ -12,8 +12,8 @@ from torch import Tensor
 
 from abreast._compat.autograd import OwnFunction
 from abreast._engine.ops.operation import operation
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 
 _FEWEST_CHANNELS = 16
 _pool = torch.ops.aten.max_pool2d_with_indices.default
@@ -30,7 +30,7 @@ def _max_pool(request: Request) -> Way | None:
     named = operation(_pool).named(request.args, request.kwargs)
     settings = [named[name] for name in operation(_pool).names[1:]]
     return planned(
-        request, Step([layout], [layout], _MaxPool.apply, (settings,), orders=[range(4)])
+        request, Recipe([layout], [layout], _MaxPool.apply, (settings,), orders=[range(4)])
     )
 
 

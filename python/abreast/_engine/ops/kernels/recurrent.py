@@ -12,13 +12,13 @@ from torch import Tensor
 
 from abreast._engine.grads import crossings
 from abreast._engine.ops.kernels.draws import note_fused_dropout
-from abreast._engine.ops.operation import Args, Kwargs
+from abreast._engine.ops.recipes import Recipe, planned
 from abreast._engine.ops.request import Request, Way
-from abreast._engine.ops.steps import Step, planned
 from abreast._engine.ops.whole import run_whole
 from abreast._engine.tensor.joining import joined
 from abreast._engine.tensor.layout import Layout
 from abreast._engine.world import dispatcher, world
+from abreast._values.arguments import Args, Kwargs
 
 Run = Callable[[Tensor, list[Tensor], Sequence[Tensor], int], Sequence[Tensor]]
 """Runs some layers: (input, states, weights, how many layers) -> (output, *states)."""
@@ -29,7 +29,7 @@ _mixes_rows = partial(run_whole, reason="mixes rows")
 def _cell(request: Request) -> Way:
     x, hx = request.args[:2]
     cuts = request.cuts_along((x, 0), *((h, 0) for h in _states(hx)))
-    return planned(request, Step(cuts, cuts[:1], orders=[range(2)])) if cuts else _mixes_rows
+    return planned(request, Recipe(cuts, cuts[:1], orders=[range(2)])) if cuts else _mixes_rows
 
 
 def _layers(request: Request) -> Way:
@@ -48,9 +48,9 @@ def _layers(request: Request) -> Way:
     cuts = request.cuts_along(*axes) or request.cuts_as(Layout.even(x.shape, batch), *axes)
     if not cuts:
         return _mixes_rows
-    step = Step(cuts, cuts[:2], partial(_with_gapless_states, request.func))
-    step.orders = [(1, 0, 2) if batch_first else range(3), range(3)]
-    return planned(request, step)
+    recipe = Recipe(cuts, cuts[:2], partial(_with_gapless_states, request.func))
+    recipe.orders = [(1, 0, 2) if batch_first else range(3), range(3)]
+    return planned(request, recipe)
 
 
 def _with_gapless_states(func: Any, x: Tensor, hx: Any, *more: Any) -> Any:

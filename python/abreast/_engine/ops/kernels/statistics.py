@@ -12,7 +12,7 @@ from torch import Tensor
 from abreast._engine import peers
 from abreast._engine.tensor.layout import Ints, Layout, laid_out, strides_in_order
 from abreast._native import norm
-from abreast._tensors import span
+from abreast._values.tensors import span
 
 # Up to this many values, torch's threads gain less than its dozen operations cost.
 _ONE_THREAD_VALUES = 1 << 17

@@ -1,0 +1,1 @@
+"""What the commands run inside Python. `worker` is where `abreast run` begins."""
