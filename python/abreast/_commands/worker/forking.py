@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import TypedDict
 
 from abreast._commands.worker import launcher
@@ -24,8 +25,8 @@ def fork_followers() -> None:
     plans: list[WorkerPlan] = json.loads(os.environ.pop("ABREAST_FORKS"))
     # A collection writes to every object that it visits, which would copy all the shared pages.
     gc.freeze()
-    atexit.register(_thaw_for_triton)
     rank = _fork(plans) if len(plans) > 1 else 0
+    atexit.register(_quieten_triton, rank)
     if rank > 0:
         for name in plans[0]["environment"]:
             os.environ.pop(name, None)
@@ -42,10 +43,19 @@ def fork_followers() -> None:
         os.set_inheritable(descriptor, False)
 
 
-def _thaw_for_triton() -> None:
-    """Its bindings report every object that is never collected as a leak."""
-    if "triton" in sys.modules:
-        gc.unfreeze()
+def _quieten_triton(rank: int) -> None:
+    """As Python ends, its bindings report every object that was never collected as a leak.
+
+    Collecting them all takes a second. A follower, whose script and exit handlers have had their
+    say by now, closes its log instead.
+    """
+    if "triton" not in sys.modules:
+        return
+    if rank == 0:
+        return gc.unfreeze()
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _fork(plans: list[WorkerPlan]) -> int:
