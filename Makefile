@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup test soak lint format lock clean
+.PHONY: setup test build-rust-tests test-rust test-python soak
+.PHONY: lint lint-rust lint-python format lock clean
 
 ## Build an optimised install in .venv.
 setup: $(VENV)/.installed
@@ -19,8 +20,15 @@ $(VENV)/.installed: requirements/dev.txt | $(BIN)/uv
 	touch $@
 
 ## Run every test that needs no GPU and no cluster.
-test: setup
+test: test-rust test-python
+
+build-rust-tests:
+	cargo test --quiet --no-run
+
+test-rust:
 	cargo test --quiet
+
+test-python: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 ## Run the long forms of the sameness tests: 5 workers, 4,000 random models, all torch's samples.
@@ -28,9 +36,13 @@ soak: setup
 	$(BIN)/pytest -m slow tests/corpus tests/split tests/compiled tests/devices tests/unedited \
 		tests/checkpoints tests/optim
 
-lint: setup
+lint: lint-rust lint-python
+
+lint-rust: $(VENV)/.installed
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN))/python cargo clippy --quiet --workspace --all-targets -- -D warnings
+
+lint-python: setup
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/python tests/lint/outside_compat.py python

@@ -16,7 +16,7 @@ def counted(tmp_path_factory):
         env = {"ABREAST_RUNS_DIR": str(runs), "OMP_NUM_THREADS": "1"}
         done = on_workers(workers, SCRIPT, flags=["--seed", 1], env=env)
         assert ("steps/s" in done.stderr) == recorded, done.stderr
-        assert "_record" not in done.stderr
+        assert "record.py" not in done.stderr
         return json.loads(done.stdout)
 
     return counted
