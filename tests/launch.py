@@ -36,3 +36,11 @@ def plain(script, *args, **options):
 
 def on_workers(count, script, *args, flags=(), **options):
     return run(ABREAST, "run", "-n", count, "--devices", "cpu", *flags, script, *args, **options)
+
+
+def cases_on_workers(count, script, *args, env=None, **options):
+    """The same, but quicker for a script that hides its imports, as one that loads cases does."""
+    paths = Path(script).parent, (env or {}).get("PYTHONPATH"), os.environ.get("PYTHONPATH")
+    env = {**(env or {}), "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    starter = Path(__file__).with_name("preloaded.py")
+    return on_workers(count, starter, Path(script).stem, *args, env=env, **options)

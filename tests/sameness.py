@@ -36,7 +36,7 @@ def case_names(path):
 
 def outcomes(workers, paths, folder, **options):
     """For each case, every worker's outcome."""
-    launch.on_workers(workers, __file__, "--into", folder, *paths, **options)
+    launch.cases_on_workers(workers, __file__, "--into", folder, *paths, **options)
     ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(workers)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 

@@ -19,7 +19,7 @@ SLOW = [pytest.mark.slow, pytest.mark.timeout(3600)]
 def ranks(request, tmp_path_factory):
     """What each worker found. The parameter has their number, and the transformers' depth."""
     folder, (workers, depth) = tmp_path_factory.mktemp("strict"), request.param.split()
-    launch.on_workers(workers, HERE / "strict_cases.py", folder, depth, timeout=3500)
+    launch.cases_on_workers(workers, HERE / "strict_cases.py", folder, depth, timeout=3500)
     return [json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))]
 
 

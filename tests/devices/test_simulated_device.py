@@ -20,7 +20,7 @@ CASES = [
 @pytest.fixture(scope="module", params=[3, pytest.param(2, marks=pytest.mark.slow)])
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulated")
-    launch.on_workers(request.param, HERE / "on_device.py", "sim", folder, *CASES)
+    launch.cases_on_workers(request.param, HERE / "on_device.py", "sim", folder, *CASES)
     return [json.loads(file.read_text()) for file in folder.glob("*.json")]
 
 

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from launch import ABREAST, ROOT, on_workers, plain, run
+from launch import ABREAST, ROOT, cases_on_workers, on_workers, plain, run
 
 SEVERAL = Path(__file__).with_name("several.py")
 EXAMPLES = ROOT / "examples"
@@ -70,7 +70,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(folder):
-    return by_command(on_workers(3, SEVERAL, *BRIEFLY, cwd=folder / "shared").stdout)
+    return by_command(cases_on_workers(3, SEVERAL, *BRIEFLY, cwd=folder / "shared").stdout)
 
 
 @pytest.fixture(scope="module")
