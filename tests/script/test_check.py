@@ -66,6 +66,18 @@ def test_a_script_that_fails_only_on_several_workers_is_different(check):
     assert "ValueError: only here" in done.stderr
 
 
+@pytest.mark.slow
+def test_a_model_that_is_compiled_as_one_graph_is_checked(check, tmp_path):
+    source = """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+        torch.compile(model, fullgraph=True, backend="eager")(torch.randn(6, 3)).sum().backward()
+    """
+    done = check(write(tmp_path, source))
+    assert done.returncode == 0 and "never split" not in done.stdout, done.stdout + done.stderr
+
+
 def test_a_real_runs_checkpoints_and_results_survive_a_check(check, tmp_path):
     source = """
         import abreast, torch

@@ -19,8 +19,7 @@ def after_import(name: str, action: Action) -> None:
     if name in sys.modules:
         return action(sys.modules[name])
     _waiting.setdefault(name, []).append(action)
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    sys.meta_path[:] = [_FINDER, *(finder for finder in sys.meta_path if finder is not _FINDER)]
 
 
 class _Finder:
@@ -55,5 +54,7 @@ class _Loader:
         if module.__spec__ and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for action in _waiting.pop(self._name, ()):
+        # If one raises, the import fails, and another try must run them all again.
+        for action in _waiting.get(self._name, ()):
             action(module)
+        _waiting.pop(self._name, None)

@@ -63,10 +63,10 @@ _RUN = Purpose(
 )
 SAVE = _RUN("torch.serialization", "save", "obj f ...", also="torch:save")
 DATA_PARALLEL = _RUN(
-    "torch.nn:DataParallel", "__init__", "self module device_ids output_device dim"
+    "torch.nn:DataParallel", "__init__", "self module device_ids output_device dim ..."
 )
 DATA_PARALLEL_CALL = _RUN(
-    "torch.nn.parallel", "data_parallel", "module inputs device_ids output_device dim module_kwargs"
+    "torch.nn.parallel", "data_parallel", "module inputs device_ids output_device dim ..."
 )
 DEVICE_COUNT = _RUN("torch.cuda", "device_count")
 NEXT_BATCH = _RUN("torch.utils.data.dataloader:_BaseDataLoaderIter", "__next__")
@@ -126,7 +126,7 @@ OF_THE_LEAD = [
 _ADAPTED = Purpose(
     _FOUND.when + "; W&B always",
     "Libraries that write from native code, from a thread or to a service do so once, and trainers "
-    "see one process. A version that is unknown is left alone, with a warning.",
+    "see one process. An installed version that is unknown is left alone, with a warning.",
     is_optional=True,
 )
 WRITERS = [

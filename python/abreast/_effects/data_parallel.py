@@ -7,6 +7,7 @@ The wrapper is built as it would be on a machine with one device, so it keeps it
 import linecache
 import os
 import re
+from functools import wraps
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def install() -> None:
     patched.DATA_PARALLEL.around(init)
     patched.DATA_PARALLEL_CALL.around(data_parallel)
     if workers() > 1:
-        patched.DEVICE_COUNT.around(guard.count)
+        patched.DEVICE_COUNT.replace(guard.counting)
 
 
 class _CountGuard:
@@ -75,10 +76,14 @@ class _CountGuard:
         self.worker_pid = os.getpid()
         self.line = ""
 
-    def count(self, plain_count: Any) -> int:
-        if not (self.done or self.hooks or torch.compiler.is_compiling()):
-            self.consider(frame_at(2))
-        return plain_count()
+    def counting(self, plain_count: Any) -> Any:
+        @wraps(plain_count)
+        def device_count() -> int:
+            if not (self.done or self.hooks or torch.compiler.is_compiling()):
+                self.consider(frame_at(1))
+            return plain_count()
+
+        return device_count
 
     def consider(self, caller: Any) -> None:
         file = caller.f_code.co_filename

@@ -23,7 +23,7 @@ def _start(plain: Any, writer: Any, logdir: Any, *args: Any, **kwargs: Any) -> N
     writer.abreast_actor = done.actor
     if not done.is_own:
         writer.get_logdir = lambda: logdir
-        writer.add_event = writer.reopen = lambda *_: None
+        writer.add_event = writer.reopen = lambda event=None: None
 
 
 def _finish(plain: Any, writer: Any) -> None:

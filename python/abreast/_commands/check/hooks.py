@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -55,7 +56,11 @@ def attach(transcript: Transcript) -> None:
         if scope.is_outermost() and not has_failed:
             transcript.end_round()
 
-    patched.MODULE_CALL.around(call)
+    def traceable(plain_call: Any) -> Any:
+        """Dynamo follows a call of a submodule into this file, and into none of `_compat`'s."""
+        return wraps(plain_call)(lambda *args, **kwargs: call(plain_call, *args, **kwargs))
+
+    patched.MODULE_CALL.replace(traceable)
     patched.BACKWARD.around(backward)
     _models.observers.append(meet)
 
