@@ -1,6 +1,7 @@
 """A compiled model gives the result of the plain compiled script, and says how it runs."""
 
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import launch
@@ -31,6 +32,9 @@ SAID = {
     "sparse_embedding": UNCOMPILED + "`embedding` has a sparse gradient",
 }
 SECOND_DERIVATIVES = {"gan", "maml"}
+IS_OLDEST_TORCH = version("torch").startswith("2.11.")
+if IS_OLDEST_TORCH:
+    SAID["graph_break_and_recurrence"] = UNCOMPILED + "dynamo has given up"
 with_inductor = [
     pytest.mark.slow,
     pytest.mark.timeout(7200),
@@ -63,7 +67,9 @@ def corpus(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [path.stem for path in CORPUS])
 def test_the_unedited_corpus_with_every_model_compiled(name, corpus):
-    if name in SECOND_DERIVATIVES:
+    if IS_OLDEST_TORCH:  # Its `compile()` does nothing to a model that is all torch's own layers.
+        sameness.assert_same(corpus[name])
+    elif name in SECOND_DERIVATIVES:
         error = corpus[name][0]["error"]
         assert error.startswith("in one process") and "double backward" in error
     else:

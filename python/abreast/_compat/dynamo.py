@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from abreast._compat import patched
 from abreast._compat.checks import expect_parameters, relied_on
+from abreast._compat.dispatch import with_torch_functions
 
 with relied_on():
     from torch._C._dynamo import eval_frame
@@ -28,7 +29,7 @@ __all__ = ["StartAgain"]
 
 Compiled = Callable[..., Any]
 
-_HAS_SUBCLASS = "abreast_has_subclass"
+_LOOK_ALIKES = "abreast_look_alikes"
 
 
 class Given(NamedTuple):
@@ -84,7 +85,7 @@ def around_backends(compile_graph: Callable[[Given], Compiled]) -> None:
         compile_plainly = partial(plainly, self, gm, examples)
         if self.export:
             return compile_plainly()
-        has_subclass = hasattr(self, _HAS_SUBCLASS)
+        has_subclass = hasattr(self, _LOOK_ALIKES)
         return compile_graph(Given(gm, examples, self.compiler_fn, has_subclass, compile_plainly))
 
     patched.BACKEND_CALL.around(call)
@@ -111,11 +112,12 @@ def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
         if type(value) is not kind:
             return wrap(self, value)
         # It traces a plain look-alike, but must guard on the tensor that the frame has.
-        setattr(self.tx.output, _HAS_SUBCLASS, True)
+        # Dynamo may hold its examples weakly, so the graph keeps this one.
+        vars(self.tx.output).setdefault(_LOOK_ALIKES, []).append(blank := look_alike(value))
         self.install_guards(GuardBuilder.TENSOR_MATCH, _guard_on_requires_grad)
         self.install_guards = lambda *guards: None
         try:
-            return self.wrap_tensor(look_alike(value))
+            return self.wrap_tensor(blank)
         finally:
             del self.install_guards
 
@@ -126,8 +128,13 @@ def _guard_on_requires_grad(builder: Any, guard: Any) -> None:
     """`TENSOR_MATCH` reads the wrapper's own flag, which is never set."""
     value = builder.get(guard)
     wanted = value.requires_grad
+
+    def holds(tensor: Tensor) -> bool:
+        with with_torch_functions():  # The oldest torch turns them off while it checks guards.
+            return tensor.requires_grad == wanted
+
     builder.get_guard_manager(guard).add_lambda_guard(
-        lambda tensor: tensor.requires_grad == wanted,
+        holds,
         [f"{guard.name}.requires_grad == {wanted}"],
         guard.user_stack,
     )
