@@ -185,6 +185,16 @@ def case_compiled_blocks(wrap):
 
 
 @compiled
+def case_layer_thawed_before_a_compiled_block(wrap):
+    block = Net(lambda net, x: net.a(x).sin(), a=nn.Linear(8, 8))
+    model = wrap.model(mlp(torch.compile(block, **AOT)))
+    model[0].requires_grad_(False)
+    train(model, model, rows(7, 4))
+    model[0].requires_grad_(True)
+    return train(model, model, rows(7, 4))
+
+
+@compiled
 def case_graph_break_and_recurrence(wrap):
     def body(net, x):
         return net.b(net.rnn(net.a(x))[0][:, -1])

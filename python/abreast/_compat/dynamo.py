@@ -126,15 +126,14 @@ def trace_as_tensors(kind: type, look_alike: Callable[[Any], Tensor]) -> None:
 
 def _guard_on_requires_grad(builder: Any, guard: Any) -> None:
     """`TENSOR_MATCH` reads the wrapper's own flag, which is never set."""
-    value = builder.get(guard)
-    wanted = value.requires_grad
-
-    def holds(tensor: Tensor) -> bool:
-        with with_torch_functions():  # The oldest torch turns them off while it checks guards.
-            return tensor.requires_grad == wanted
-
+    wanted = _requires_grad(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
-        holds,
+        lambda tensor: _requires_grad(tensor) == wanted,
         [f"{guard.name}.requires_grad == {wanted}"],
         guard.user_stack,
     )
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    with with_torch_functions():  # Dynamo may turn them off, to build guards or to check them.
+        return tensor.requires_grad
