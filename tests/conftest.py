@@ -1,4 +1,13 @@
+import signal
+
 import pytest
+
+
+def pytest_configure():
+    """Under `nohup` or `&` the tests' runs would ignore these too; a handler is not inherited."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
