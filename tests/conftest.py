@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -8,6 +9,11 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_finish():
+    """All that the tests import would slow each collection, and each search by `abreast.resume`."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
