@@ -1,4 +1,3 @@
-import gc
 import signal
 
 import pytest
@@ -9,11 +8,6 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-
-
-def pytest_collection_finish():
-    """All that the tests import would slow each collection, and each search by `abreast.resume`."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,7 +24,7 @@ _EXIT_UNAVAILABLE = 69
 def refuse_command() -> int:
     print(
         f"error: the abreast command needs Linux, and this is {_SYSTEM}\n"
-        "  cause: its workers meet and are supervised through memfd, futex and pidfd\n"
+        "  cause: its workers meet and are supervised through memfd and futex\n"
         "hint: `python SCRIPT` runs the same script on one device; for more, use a Linux "
         "machine, a container or WSL 2",
         file=sys.stderr,

@@ -316,7 +316,8 @@ def test_the_lock_bars_a_second_run_and_ends_with_the_first(tmp_path):
             def __iter__(self):
                 return iter(range(50))
 
-        loader = torch.utils.data.DataLoader(Stream(), num_workers=1)
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(Stream(), **options)
         for _ in abreast.resume("own", loader=loader).epochs(1):
             for batch in loader:
                 if batch == 2:

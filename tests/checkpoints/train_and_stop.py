@@ -1,6 +1,7 @@
 """An ordinary script, which can send one of its workers a signal at a given step."""
 
 import argparse
+import multiprocessing
 import os
 import signal
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+multiprocessing.set_start_method("fork")  # This script has no guard against being imported.
 parser = argparse.ArgumentParser()
 parser.add_argument("output")
 parser.add_argument("--folder", help="without one, this is a plain PyTorch script")

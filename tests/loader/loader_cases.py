@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
 
+multiprocessing.set_start_method("fork")  # This script has no guard against being imported.
 FOLDER = Path(sys.argv[1])
 RNG = np.random.default_rng(5)
 Pair = namedtuple("Pair", "left right")

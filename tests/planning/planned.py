@@ -5,6 +5,7 @@ planned.py FOLDER: trains, and writes what came of it to FOLDER/result.json.
 
 import atexit
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+multiprocessing.set_start_method("fork")  # This script has no guard against being imported.
 folder = Path(sys.argv[1])
 atexit.register(lambda: (folder / f"exited-{abreast.rank()}").touch())
 torch.set_default_dtype(torch.float64)

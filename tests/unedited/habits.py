@@ -10,6 +10,7 @@ import gzip
 import json
 import logging
 import logging.handlers
+import multiprocessing
 import os
 import pickle
 import secrets
@@ -336,6 +337,7 @@ def case_what_a_thread_writes_is_warned_about():
     return thread.join()
 
 
+multiprocessing.set_start_method("fork")  # This script has no guard against being imported.
 found = {}
 for name, case in list(globals().items()):
     if name.startswith("case_"):

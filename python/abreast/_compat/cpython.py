@@ -48,6 +48,16 @@ def follow_patched_files() -> None:
             accessor.open = open
 
 
+def import_in_fork_server(module: str) -> None:
+    """Adds to what multiprocessing's fork server will import, if it has yet to start."""
+    from multiprocessing import forkserver
+
+    with relied_on():
+        modules = vars(forkserver)["_forkserver"]._preload_modules
+    if module not in modules:
+        modules.append(module)
+
+
 def make_childless(popen: Any, **facts: Any) -> None:
     """Makes a `Popen` that was never started fit for use, as far as `facts` go."""
     expect_members(type(popen), "_child_created _sigint_wait_secs")

@@ -5,6 +5,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from abreast._compat.cpython import import_in_fork_server
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -16,6 +18,7 @@ class StopRequest:
         self._replaced: dict[int, Any] = {}
 
     def listen(self) -> None:
+        import_in_fork_server("abreast._runtime.fork_server")
         if threading.current_thread() is not threading.main_thread():
             return
         for number in STOP_SIGNALS:

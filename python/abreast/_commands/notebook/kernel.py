@@ -2,10 +2,10 @@
 
 import os
 import pickle
-import select
 import signal
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -78,12 +78,15 @@ class App(IPKernelApp):
     def init_poller(self) -> None:
         """Jupyter is not this process's parent, so it is watched by its id."""
         if self.parent_handle:
-            jupyter = os.pidfd_open(self.parent_handle)
-            threading.Thread(target=_end_with, args=[jupyter], daemon=True).start()
+            threading.Thread(target=_end_with, args=[self.parent_handle], daemon=True).start()
 
 
 def _end_with(process: int) -> None:
-    select.select([process], [], [])
+    """It polls, as ipykernel does: conda's builds of Python may have no `os.pidfd_open`."""
+    with suppress(ProcessLookupError):
+        while True:
+            os.kill(process, 0)
+            time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -55,7 +55,9 @@ class Program:
     def run(self) -> None:
         sys.orig_argv = [sys.executable, *["-m"] * self.is_module, self.name, *self.args]
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            vars(main).update(__annotations__={})
         if self.is_module or self._is_archive():
             # The interpreter calls this same function. Unlike `run_module`, it leaves `__main__`
             # in place, where pickle and exit handlers look for it.
@@ -67,7 +69,9 @@ class Program:
             from abreast._commands.notebook.shell import run_file
 
             return run_file(Path(path))
-        vars(main).update(__file__=path, __cached__=None)
+        vars(main).update(__file__=path)
+        if sys.version_info < (3, 15):
+            vars(main).update(__cached__=None)
         if path.endswith(".pyc"):
             main.__loader__ = loader = SourcelessFileLoader("__main__", path)
             exec(loader.get_code("__main__") or "", vars(main))

@@ -43,6 +43,9 @@ def share(channels: Channels, rank: int) -> None:
         if rank != follower:
             os.close(reader)
 
+    if channels.pipes:
+        # From Python 3.15 on, pdb would read the terminal itself, where the followers can't.
+        os.environ["PYTHON_BASIC_REPL"] = "1"
     if rank == 0:
         keyboard = _Keyboard([writer for _, writer in channels.pipes])
         patched.INPUT.put(keyboard.input)
