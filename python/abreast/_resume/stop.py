@@ -16,9 +16,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._replaced: dict[int, Any] = {}
+        import_in_fork_server("abreast._runtime.fork_server")
 
     def listen(self) -> None:
-        import_in_fork_server("abreast._runtime.fork_server")
         if threading.current_thread() is not threading.main_thread():
             return
         for number in STOP_SIGNALS:
